@@ -1,0 +1,151 @@
+"""The vocabulary: a prompt, the rollouts sampled from it, and the group that they form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress, pairwise
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+LATENT = -1
+"""Stands among token ids where an embedding was spliced in."""
+
+Messages = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Insertion:
+    """Positions that an intervention filled. `kind` is its own label for them."""
+
+    at: int
+    length: int
+    kind: str
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replaces decoder layer `layer`'s output at position `at` with `apply(output)`, [width] to [width].
+
+    Sampling, training and the reference all call `apply`, so it must keep no state that changes its result.
+    """
+
+    layer: int
+    at: int
+    apply: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Action:
+    """A choice that is not a token, made when the rollout was `at` positions long."""
+
+    at: int
+    choice: int
+    logprob: float
+
+
+@dataclass(eq=False)
+class Prompt:
+    """One row of data, ready for the model."""
+
+    id: str
+    tokens: list[int]
+    content: str | Messages = ""
+    """The prompt before the chat template, as rewards and logs see it."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """The task's data, such as `answer`. Rewards receive it as columns."""
+    inputs: dict[str, Any] = field(default_factory=dict)
+    """Further model inputs, such as pixels."""
+    splices: list[Insertion] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    max_new_tokens: int | None = None
+    """Replaces `rollout.max_new_tokens` for this prompt."""
+    seed: int = 0
+    """Tells apart several draws of one row."""
+
+    @property
+    def shareable(self) -> int:
+        """How many leading positions depend on token ids alone, so that other prompts may share them."""
+        if self.inputs:
+            return 0
+        return min([len(self.tokens) - 1, *(s.at for s in self.splices), *(e.at for e in self.edits)])
+
+
+@dataclass(eq=False)
+class Rollout:
+    """One response, and the record that lets the trainer replay it. Positions count from the end of the prompt."""
+
+    tokens: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    """Which positions the policy chose. Only these carry loss."""
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's, for every position; zero where it did not sample."""
+    stop: Literal["stop", "length"] | None = None
+    text: str = ""
+    forced: list[Insertion] = field(default_factory=list)
+    splices: list[Insertion] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    actions: list[Action] = field(default_factory=list)
+    restarts: list[int] = field(default_factory=list)
+    """Positions from which the context is the bare prompt again."""
+    stoppable_from: int = 0
+    """Stop tokens were masked before this position."""
+    candidates: dict[int, list[int]] = field(default_factory=dict)
+    """The tokens that top-p and top-k kept at each position, when the trainer is to replay them."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """JSON values from interventions and rewards. They go to the rollout log."""
+
+    @classmethod
+    def given(cls, tokens: Sequence[int], text: str = "") -> Rollout:
+        """A response to imitate: every token carries loss."""
+        return cls(list(tokens), [True] * len(tokens), [0.0] * len(tokens), "stop", text)
+
+    @property
+    def segments(self) -> list[range]:
+        """The runs of positions that each follow the prompt directly."""
+        return [range(a, b) for a, b in pairwise([0, *self.restarts, len(self.tokens)])]
+
+    @property
+    def response(self) -> list[int]:
+        """The token ids of the last segment, without spliced positions."""
+        return [token for token in self.tokens[self.segments[-1].start :] if token != LATENT]
+
+    @property
+    def sampled_logprobs(self) -> list[float]:
+        return list(compress(self.logprobs, self.sampled))
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` positions and their record. A splice is kept whole or not at all."""
+        length = min([length, *(s.at for s in self.splices if s.at + s.length > length)])
+        if length < len(self.tokens):
+            self.stop = "length"
+        del self.tokens[length:], self.sampled[length:], self.logprobs[length:]
+        self.forced = [replace(f, length=min(f.length, length - f.at)) for f in self.forced if f.at < length]
+        self.splices = [splice for splice in self.splices if splice.at < length]
+        self.edits = [edit for edit in self.edits if edit.at < length]
+        self.actions = [action for action in self.actions if action.at <= length]
+        self.restarts = [at for at in self.restarts if at < length]
+
+
+@dataclass(eq=False)
+class Group:
+    """One prompt and its rollouts. A group stays on one rank."""
+
+    prompt: Prompt
+    rollouts: list[Rollout]
+    index: int = 0
+    """Its place in the step, over all ranks."""
+    rewards: dict[str, list[float | None]] = field(default_factory=dict)
+    """Named columns, before weighting. None where a reward does not apply or failed."""
+    failures: dict[int, str] = field(default_factory=dict)
+    """Why a rollout could not be scored, by its index in the group."""
+    totals: list[float | None] = field(default_factory=list)
+    """The weighted sum of the columns. A rollout with None takes no part in the update."""
+    advantages: list[float] = field(default_factory=list)
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether any two rollouts earned different rewards."""
+        return len({total for total in self.totals if total is not None}) > 1
