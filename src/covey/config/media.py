@@ -1,0 +1,7 @@
+"""Settings under `media`."""
+
+from covey.config.section import Section
+
+
+class MediaConfig(Section):
+    pass

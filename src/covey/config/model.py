@@ -1,0 +1,52 @@
+"""Settings under `model`."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from covey.config.section import Section, Source
+from covey.errors import UserError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    """Rank of each adapter."""
+    alpha: PositiveFloat = 32
+    """Updates are scaled by alpha / rank."""
+    targets: list[str] | str = "all-linear"
+    """Module names, a regular expression, or `all-linear` for the decoder's linear layers."""
+    rank_stabilised: bool = False
+    """Scale by alpha / √rank instead (rsLoRA)."""
+
+
+class ModelConfig(Section):
+    name: Source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub name or a folder. A PEFT adapter's folder continues that adapter."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """Compute type. `auto` is bfloat16 where the hardware has it. Trained weights are kept in float32 regardless."""
+    lora: LoraConfig | None = None
+    """Train adapters instead of all weights."""
+    path: Literal["auto", "fast", "plain"] = "auto"
+    """`auto` probes the model; `fast` refuses a model that fails the probe; `plain` uses stock attention and caches."""
+    attention: str | None = None
+    """Transformers' attention implementation (`sdpa`, `eager`, …) for the plain path and vision towers."""
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """`auto` recomputes activations only for a micro-batch that would not fit otherwise."""
+    stop_tokens: list[str] = []
+    """Tokens that end a response, beside those that the model and its tokenizer declare."""
+    trust_remote_code: bool = False
+    """Run code that ships with the model."""
+    processor_kwargs: dict[str, Any] = {}
+    """Passed to the tokenizer or processor when it loads."""
+
+    def check_files(self) -> None:
+        folder = Path(self.name)
+        if not folder.exists():
+            if not _HUB_ID.fullmatch(self.name):
+                raise UserError(f"model.name: there is no folder {self.name}. Give a model's folder or its hub name.")
+        elif not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+            raise UserError(f"model.name: {self.name} has no config.json. Give the folder that holds the model.")

@@ -1,0 +1,53 @@
+"""The entries of `rewards`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_serializer, model_validator
+
+from covey.config.section import Section, anchor
+from covey.errors import UserError
+
+IN_MEMORY = "python:"
+"""Marks, in a stored config, a function that was passed to `covey.train`."""
+
+
+class RewardConfig(Section):
+    name: str | Callable[..., Any]
+    """A built-in name or `file.py:function`; from Python, also a function."""
+    weight: float = 1.0
+    """Its factor in the total reward."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, entry: Any) -> Any:
+        """Accepts `name` and `{name: weight}` for `{name: name, weight: weight}`."""
+        if isinstance(entry, str) or callable(entry):
+            entry = {"name": entry}
+        elif isinstance(entry, dict) and len(entry) == 1 and not entry.keys() & cls.model_fields.keys():
+            [(name, weight)] = entry.items()
+            entry = {"name": name, "weight": weight}
+        if isinstance(entry, dict) and isinstance(entry.get("name"), str) and ".py:" in entry["name"]:
+            file, function = entry["name"].rsplit(":", 1)
+            entry = {**entry, "name": f"{anchor(file)}:{function}"}
+        return entry
+
+    @field_serializer("name", when_used="json")
+    def _store(self, name: str | Callable[..., Any]) -> str:
+        return name if isinstance(name, str) else IN_MEMORY + self.column
+
+    @property
+    def column(self) -> str:
+        """The name under which its scores are logged."""
+        if isinstance(self.name, str):
+            return self.name.rsplit(":", 1)[-1]
+        return str(getattr(self.name, "__name__", type(self.name).__name__))
+
+    def check_files(self) -> None:
+        if (
+            isinstance(self.name, str)
+            and ".py:" in self.name
+            and not Path(file := self.name.rsplit(":", 1)[0]).is_file()
+        ):
+            raise UserError(f"rewards: there is no file {file}. Paths are relative to the current folder.")

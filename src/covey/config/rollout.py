@@ -1,0 +1,36 @@
+"""Settings under `rollout`."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from covey.config.section import Section
+
+
+class RolloutConfig(Section):
+    group_size: PositiveInt = 8
+    """Rollouts for each prompt."""
+    max_new_tokens: PositiveInt = 256
+    """A response is cut off at this length."""
+    min_new_tokens: NonNegativeInt = 0
+    """Stop tokens are masked until a response is this long."""
+    temperature: NonNegativeFloat = 1.0
+    """Applies alike in sampler, trainer and reference. Zero is greedy, which RL cannot use."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that hold this much probability."""
+    top_k: NonNegativeInt = 0
+    """Sample among this many likeliest tokens. Zero means all."""
+    replay_truncation: bool = False
+    """Train on the distribution that top-p and top-k left, by replaying the recorded candidates."""
+    sync_every: PositiveInt = 1
+    """The sampler takes up new weights every this many steps."""
+    max_rows: PositiveInt | None = None
+    """Responses decoded at once on each rank. Sized from memory if unset."""
+    max_logprob_gap: PositiveFloat | None = None
+    """Stop when sampler and trainer differ by more, in mean nats a token. Unset: 0.01 in float32, 0.15 in bfloat16."""
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens})")
+        return self

@@ -1,0 +1,95 @@
+"""The whole config, and the stages that it describes."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+from covey.config.data import DataConfig
+from covey.config.evaluation import EvalConfig
+from covey.config.layers import merge
+from covey.config.media import MediaConfig
+from covey.config.model import ModelConfig
+from covey.config.objective import ObjectiveConfig
+from covey.config.output import OutputConfig
+from covey.config.parallel import ParallelConfig
+from covey.config.problems import validate
+from covey.config.report import ReportConfig
+from covey.config.rewards import RewardConfig
+from covey.config.rollout import RolloutConfig
+from covey.config.section import Section
+from covey.config.slurm import SlurmConfig
+from covey.config.train import TrainConfig
+from covey.config.turns import TurnsConfig
+from covey.config.vllm import VllmConfig
+from covey.config.workers import WorkersConfig
+from covey.errors import UserError
+
+_WHOLE_RUN = {"version", "recipe", "model", "output", "parallel", "slurm", "vllm", "report", "turns", "stages"}
+
+
+class Config(Section):
+    """Every recipe's settings. A recipe subclasses this to add a section of its own."""
+
+    version: Literal[1] = 1
+    """The format of this file."""
+    recipe: str = "grpo"
+    """A recipe's name, `name/preset`, or `file.py:Class`."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    rewards: list[RewardConfig] = [RewardConfig(name="math")]
+    """Summed, with their weights."""
+    objective: ObjectiveConfig = ObjectiveConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    reward_workers: WorkersConfig = WorkersConfig()
+    turns: TurnsConfig = TurnsConfig()
+    media: MediaConfig = MediaConfig()
+    slurm: SlurmConfig = SlurmConfig()
+    vllm: VllmConfig = VllmConfig()
+    report: ReportConfig = ReportConfig()
+    output: OutputConfig
+    stages: dict[str, dict[str, Any] | None] = {}
+    """Stages to run in order, by name, each with the settings in which it differs. Null leaves one out."""
+
+    def by_stage(self) -> dict[str, Self]:
+        """Each stage's full settings. Without `stages` there is one, named after `train.method`."""
+        if not self.stages:
+            return {self.train.method: self}
+        common = self.model_dump(exclude={"stages"})
+        configs = {}
+        for name, changes in self.stages.items():
+            if changes is None:
+                continue
+            if name == "start":
+                raise UserError("stages.start: that name is kept for the untrained model's score. Choose another.")
+            if fixed := sorted(changes.keys() & _WHOLE_RUN):
+                raise UserError(f"stages.{name}.{fixed[0]}: this holds for the whole run. Set it at the top level.")
+            configs[name] = validate(type(self), merge(common, changes), f"stages.{name}.")
+        if not configs:
+            raise UserError("stages: every stage is null, so there is nothing to run. Keep at least one.")
+        return configs
+
+    def check_trainable(self) -> None:
+        """Refuses settings that are each valid but from which one stage cannot learn."""
+        if self.train.method == "sft":
+            return
+        columns = [entry.column for entry in self.rewards]
+        if twice := [column for column in columns if columns.count(column) > 1 and column != "<lambda>"]:
+            raise UserError(f"rewards: two are called '{twice[0]}'. Remove or rename one.")
+        if self.rollout.group_size < 2:
+            raise UserError("rollout.group_size: RL compares a prompt's rollouts, so it needs at least 2.")
+        if self.rollout.temperature == 0:
+            raise UserError("rollout.temperature: at 0 a group's rollouts are all the same. Use a positive value.")
+
+    def check_files(self) -> None:
+        for section in _sections(self):
+            section.check_files()
+
+
+def _sections(parent: Section) -> Iterator[Section]:
+    for _, value in parent:
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, Section):
+                yield item
+                yield from _sections(item)

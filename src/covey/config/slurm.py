@@ -1,0 +1,7 @@
+"""Settings under `slurm`."""
+
+from covey.config.section import Section
+
+
+class SlurmConfig(Section):
+    pass

@@ -1,0 +1,115 @@
+"""Reads and writes settings as text: YAML files and `key=value` overrides."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from covey.config.layers import Settings, nest
+from covey.errors import UserError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+"""After aliases are expanded."""
+
+# YAML 1.1 reads `1e-5` as text, `007` as 7, `no` as false and `1:30` as 90. These rules read what people mean.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]{0,30})",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any string that either set of rules would read as something else."""
+
+
+for _tag, _pattern in _SCALARS.items():
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    """Parses one document within the size limits. `origin` names the text in errors."""
+    try:
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        if node is None:
+            return None
+        _check_shape(node, origin)
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except RecursionError:
+        raise UserError(f"{origin}: nested more than {MAX_DEPTH} levels deep.") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # Explicit tags raise built-in errors.
+        raise UserError(f"{origin}: not valid YAML: {error}.") from None
+
+
+def dump_yaml(settings: Settings) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def read_settings(path: Path) -> Settings:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise UserError(f"{path}: a config may hold at most {MAX_BYTES:,} bytes. Is this the right file?")
+    settings = parse_yaml(_decode(raw), str(path))
+    if not isinstance(settings, dict | None):
+        raise UserError(f"{path}: expected settings such as `train.steps: 100`, one on each line.")
+    return nest(settings or {})
+
+
+def parse_override(override: str) -> Settings:
+    """`a.b=value`. Brackets, braces and quotes are YAML; any other value is a number, a truth value or plain text."""
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.strip().split(".")) or key.count(".") > MAX_DEPTH:
+        raise UserError(f"'{override}' is not an override. Write key=value, such as train.steps=100.")
+    scalar = any(re.fullmatch(pattern, text) for tag, pattern in _SCALARS.items() if tag != "merge")
+    value = parse_yaml(text, key) if scalar or text[0] in "[{\"'" else text
+    return nest({key.strip(): value})
+
+
+def _decode(raw: bytes) -> str:
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def _check_shape(root: yaml.Node, origin: str) -> None:
+    """Walks the document as if aliases were expanded, and stops as soon as it passes a limit."""
+    pending, seen = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise UserError(f"{origin}: nested more than {MAX_DEPTH} levels deep.")
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children, keys = [child for pair in node.value for child in pair], set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode):
+                    if key.value in keys:
+                        raise UserError(f"{origin}, line {key.start_mark.line + 1}: '{key.value}' is set twice.")
+                    if depth + key.value.count(".") > MAX_DEPTH:
+                        raise UserError(f"{origin}: nested more than {MAX_DEPTH} levels deep.")
+                    keys.add(key.value)
+        seen += len(children)
+        if seen > MAX_VALUES:
+            raise UserError(f"{origin}: holds more than {MAX_VALUES:,} values once its aliases are expanded.")
+        pending += [(child, depth + 1) for child in children]

@@ -1,0 +1,7 @@
+"""Settings under `turns`."""
+
+from covey.config.section import Section
+
+
+class TurnsConfig(Section):
+    pass

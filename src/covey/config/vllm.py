@@ -1,0 +1,7 @@
+"""Settings under `vllm`."""
+
+from covey.config.section import Section
+
+
+class VllmConfig(Section):
+    pass
