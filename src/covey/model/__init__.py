@@ -1,0 +1,1 @@
+"""Runs stock Transformers models on packs: shared-prompt attention, and log-probabilities without full logits."""

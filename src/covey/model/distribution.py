@@ -1,0 +1,36 @@
+"""The distribution over the next token. Sampler, trainer and reference all get theirs here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from covey.model.kernels import MASKED
+
+
+@dataclass(frozen=True)
+class Distribution:
+    temperature: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    """Masked while a response is below its minimum length."""
+    banned_ids: tuple[int, ...] = ()
+    """Always masked, such as image placeholders."""
+
+    def log_softmax(self, logits: Tensor, unstoppable: Tensor, candidates: Sequence[list[int] | None] = ()) -> Tensor:
+        """[N, V] logits, which it may overwrite, to log-probabilities in at least float32."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.temperature != 1:
+            logits /= self.temperature
+        if self.banned_ids:
+            logits[:, self.banned_ids] = MASKED
+        if self.stop_ids:
+            logits[:, self.stop_ids] = logits[:, self.stop_ids].masked_fill(unstoppable[:, None], MASKED)
+        if any(candidates):
+            dropped = torch.zeros_like(logits, dtype=torch.bool)
+            for row, kept in enumerate(candidates):
+                if kept:
+                    dropped[row] = True
+                    dropped[row, kept] = False
+            logits.masked_fill_(dropped, MASKED)
+        return logits.log_softmax(-1)

@@ -1,0 +1,39 @@
+"""What the machine offers: its compute type, its memory and its allocator."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import psutil
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 only where it is native: emulated, it is many times slower than float32."""
+    if setting == "auto":
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if setting == "bfloat16" else torch.float32
+
+
+def memory_bytes(device: torch.device) -> int:
+    """All of the device's memory. Free memory would vary between a run and its resume, and batch shapes with it."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    total = int(psutil.virtual_memory().total)
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def keep_freed_memory() -> None:
+    """Tells glibc to reuse large blocks. By default each is unmapped when freed, and page-faults in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,0 +1,127 @@
+"""Loads a model and its tokenizer, adds adapters, and chooses the path."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from covey.config.model import LoraConfig, ModelConfig
+from covey.errors import UserError
+from covey.model.hardware import compute_dtype
+from covey.model.network import Network
+from covey.model.probe import find_obstacle
+
+log = logging.getLogger(__name__)
+
+_PROBE_TEXT = (
+    "A small flock of birds rose from the field, turned twice above the hedge and settled again by the stream, "
+    "where the grass was long and the evening light had not yet gone from the water."
+)
+
+
+def load_tokenizer(config: ModelConfig) -> Any:
+    has_own = (Path(config.name) / "tokenizer_config.json").exists()
+    with explaining(config.name):
+        return transformers.AutoTokenizer.from_pretrained(
+            config.name if has_own else base_name(config),
+            trust_remote_code=config.trust_remote_code,
+            **config.processor_kwargs,
+        )
+
+
+def load_model(config: ModelConfig, device: torch.device, trained: bool = True, auto_class: Any = None) -> Any:
+    """The model on `device`. Weights to be trained are float32; the rest are frozen, in the compute type."""
+    name = base_name(config)
+    continued = name != config.name
+    whole = trained and config.lora is None and not continued
+    with explaining(config.name):
+        model = (auto_class or transformers.AutoModelForCausalLM).from_pretrained(
+            name,
+            dtype=torch.float32 if whole else compute_dtype(config.dtype, device),
+            attn_implementation=config.attention,
+            trust_remote_code=config.trust_remote_code,
+        )
+    model.to(device).requires_grad_(whole)
+    if continued:
+        from peft import PeftModel
+
+        return PeftModel.from_pretrained(model, config.name, is_trainable=trained)
+    return add_lora(model, config.lora) if config.lora and trained else model
+
+
+def add_lora(model: Any, lora: LoraConfig, **options: Any) -> Any:
+    """`options` go to PEFT's own `LoraConfig`."""
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=lora.targets,
+        use_rslora=lora.rank_stabilised,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        **options,
+    )
+    try:
+        return peft.get_peft_model(model, settings)
+    except ValueError as error:
+        names = {
+            name.rpartition(".")[2] for name, m in model.named_modules() if isinstance(m, torch.nn.Linear | Conv1D)
+        }
+        raise UserError(f"model.lora.targets: {error} This model has: {', '.join(sorted(names))}.") from None
+
+
+def choose_path(network: Network, config: ModelConfig, tokenizer: Any) -> Network:
+    """Puts `network` on the fast path if it can take it, and logs which path runs."""
+    obstacle: str | None = "model.path asks for it"
+    if config.path != "plain":
+        tokens = tokenizer(_PROBE_TEXT, add_special_tokens=False)["input_ids"]
+        obstacle = find_obstacle(network, (tokens * 24)[:24])
+    if obstacle and config.path == "fast":
+        raise UserError(f"model.path: {config.name} cannot take the fast path, because {obstacle}. Set it to auto.")
+    network.use_fast_path(obstacle is None)
+    log.info("%s runs on the %s.", config.name, f"plain path, because {obstacle}" if obstacle else "fast path")
+    return network
+
+
+def find_stop_ids(network: Network, tokenizer: Any, extra: list[str]) -> tuple[int, ...]:
+    """Every id that the model, its generation config or its tokenizer declares, and the user's."""
+    ids: set[int] = set()
+    for source in (getattr(network.stock, "generation_config", None), network.config, tokenizer):
+        declared = getattr(source, "eos_token_id", None)
+        ids.update([] if declared is None else [declared] if isinstance(declared, int) else declared)
+    for token in extra:
+        encoded = tokenizer(token, add_special_tokens=False)["input_ids"]
+        if len(encoded) != 1:
+            raise UserError(f"model.stop_tokens: {token!r} is {len(encoded)} tokens for this model. Each must be one.")
+        ids.update(encoded)
+    return tuple(sorted(token for token in ids if 0 <= token < network.config.vocab_size))
+
+
+def base_name(config: ModelConfig) -> str:
+    """`model.name`, or the model beneath it if it is an adapter's folder."""
+    adapter = Path(config.name) / "adapter_config.json"
+    return str(json.loads(adapter.read_text())["base_model_name_or_path"]) if adapter.exists() else config.name
+
+
+@contextmanager
+def explaining(name: str) -> Iterator[None]:
+    """Turns Transformers' refusals to load `name` into a user's error."""
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"model.name: {name} ships its own code. To run it, set model.trust_remote_code=true."
+            ) from None
+        key = (
+            "model.attention" if "attn_implementation" in str(error) or "FlashAttention" in str(error) else "model.name"
+        )
+        raise UserError(f"{key}: cannot load {name}: {str(error).strip().partition(chr(10))[0]}") from None

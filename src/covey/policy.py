@@ -1,0 +1,107 @@
+"""A policy samples groups, and scores them again with gradients, through the same interventions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from covey.config.model import ModelConfig
+from covey.config.rollout import RolloutConfig
+from covey.errors import UserError
+from covey.model import loading
+from covey.model.distribution import Distribution
+from covey.model.head import Loss, Scores
+from covey.model.network import Embedded, Network
+from covey.model.pack import Pack
+from covey.rollouts import Group, Prompt, Rollout
+from covey.sampling import engine
+from covey.sampling.interventions import Intervention
+
+T = TypeVar("T")
+
+_INTERVENTIONS = "interventions.safetensors"
+
+
+class Policy(nn.Module):
+    """A network with its tokenizer and interventions. Whatever requires gradients when it is built is trained."""
+
+    def __init__(self, network: Network, tokenizer: Any, stop_ids: Iterable[int], banned_ids: Iterable[int] = ()):
+        super().__init__()
+        self.network, self.tokenizer = network, tokenizer
+        self.stop_ids, self.banned_ids = tuple(stop_ids), tuple(banned_ids)
+        self._interventions = nn.ModuleList()
+
+    @classmethod
+    def from_config(cls, config: ModelConfig, device: torch.device, trained: bool = True) -> Self:
+        tokenizer = loading.load_tokenizer(config)
+        network = loading.choose_path(Network(loading.load_model(config, device, trained)), config, tokenizer)
+        return cls(network, tokenizer, loading.find_stop_ids(network, tokenizer, config.stop_tokens))
+
+    @property
+    def interventions(self) -> list[Intervention]:
+        return cast(list[Intervention], list(self._interventions))
+
+    def intervene(self, *interventions: Intervention) -> Self:
+        """Adds interventions, which act in the order given."""
+        self._interventions.extend(intervention.to(self.network.device).eval() for intervention in interventions)
+        return self
+
+    def enter_stage(self, name: str) -> None:
+        """Called as a stage begins. A policy that trains its parts in turn freezes the others here."""
+
+    def distribution(self, temperature: float) -> Distribution:
+        """Greedy decoding has no distribution of its own, and reports log-probabilities at temperature 1."""
+        return Distribution(temperature or 1.0, self.stop_ids, self.banned_ids)
+
+    def sample(self, prompts: Sequence[Prompt], settings: RolloutConfig, seed: int = 0) -> list[Group]:
+        return engine.sample(self, prompts, settings, seed)
+
+    def embed(self, pack: Pack) -> Embedded:
+        embedded = self.network.embed(pack)
+        for intervention in self.interventions:
+            embedded = replace(embedded, vectors=intervention.replay(pack, embedded.vectors))
+        return embedded
+
+    def choices(self, rollout: Rollout) -> list[float]:
+        """The sampler's log-probability of each choice that `forward` scores: here, each sampled token."""
+        return rollout.sampled_logprobs
+
+    def forward(self, pack: Pack, distribution: Distribution, loss: Loss | None = None) -> Scores:
+        """Replays the pack and scores its choices, in order. Sharded weights exist only inside this call."""
+        return self.network.score(pack, self.embed(pack), distribution, loss)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs `function`, which may use `network` directly: sharded weights exist inside this call too."""
+        return function()
+
+    def decode(self, rollout: Rollout) -> str:
+        """The text that rewards see."""
+        tokens = rollout.response
+        if tokens and tokens[-1] in self.stop_ids:
+            tokens = tokens[:-1]
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def save(self, folder: Path) -> None:
+        """Writes what Transformers or PEFT loads as it is, and beside it any weights of the interventions."""
+        self.network.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+        if own := self._trained_interventions():
+            save_file({name: weight.detach().contiguous() for name, weight in own.items()}, folder / _INTERVENTIONS)
+
+    def restore(self, folder: Path) -> None:
+        """Reads back what `save` wrote beside the model."""
+        own = self._trained_interventions()
+        stored = load_file(folder / _INTERVENTIONS) if (folder / _INTERVENTIONS).exists() else {}
+        if odd := sorted(own.keys() ^ stored.keys()):
+            raise UserError(f"{folder / _INTERVENTIONS} does not fit this recipe: only one of them has {odd[0]}.")
+        for name, weight in own.items():
+            weight.detach().copy_(stored[name])
+
+    def _trained_interventions(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self._interventions.named_parameters() if weight.requires_grad}

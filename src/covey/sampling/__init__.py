@@ -1,0 +1,1 @@
+"""The native sampler, and the interventions that steer it."""
