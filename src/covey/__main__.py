@@ -1,0 +1,4 @@
+from covey.cli import main
+
+if __name__ == "__main__":
+    main()

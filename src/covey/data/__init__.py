@@ -1,0 +1,1 @@
+"""From files to prompts: readers, chat templates and the order of rows."""

@@ -1,0 +1,100 @@
+"""A recipe: its own typed config, and the methods that assemble a run's parts from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, final
+
+from covey.config.schema import Config
+from covey.errors import UserError
+from covey.rewards.registry import find_function
+
+if TYPE_CHECKING:
+    import torch
+
+    from covey.data.tasks import Task
+    from covey.policy import Policy
+    from covey.rollouts import Group
+    from covey.training.stage import Parts, Stage
+
+C = TypeVar("C", bound=Config)
+
+
+class Recipe(Generic[C]):
+    """As it stands, plain GRPO. A subclass overrides what its method does differently.
+
+    Methods import PyTorch when called, so that a config is checked without waiting for it.
+    """
+
+    config_type: ClassVar[type[Config]] = Config
+
+    def policy(self, config: C, device: torch.device) -> Policy:
+        """The starting policy, with the recipe's interventions."""
+        from covey.policy import Policy
+
+        return Policy.from_config(config.model, device)
+
+    @final
+    def build(self, config: C, device: torch.device) -> Policy:
+        """`policy`, with what the core adds for every recipe."""
+        return self.policy(config, device)
+
+    def task(self, config: C, policy: Policy, split: Literal["train", "eval"]) -> Task | None:
+        """The prompts of one split, or None if there are none."""
+        from covey.data.table import read_table
+        from covey.data.tasks import ChatTask
+
+        source = getattr(config.data, split)
+        return None if source is None else ChatTask(read_table(source, config.data), policy, config.data)
+
+    def text_rewards(self, config: C) -> dict[str, Callable[..., Any]]:
+        """Functions, in TRL's signature, that `rewards` may name beside the built-in ones."""
+        return {}
+
+    def assemble(self, stage: Stage[C]) -> Parts:
+        """A stage's rewards, objective, reference and hooks."""
+        from covey.training.stage import Parts
+
+        return Parts.from_config(stage)
+
+    def evaluate(self, stage: Stage[C], task: Task) -> dict[str, Any]:
+        """A row of `evals.jsonl`, with at least `score` and `n`. Every rank calls it."""
+        from covey.training.evaluation import evaluate
+
+        return evaluate(stage, task)
+
+    def check(self, config: C) -> None:
+        """Refuses, before any model loads, settings with which a stage cannot train."""
+        if config.data.train is None:
+            raise UserError("data.train: no data was given. Set it to a file, a folder or a hub id.")
+        config.check_trainable()
+        for entry in [*config.rewards, *filter(None, [config.eval.reward])]:
+            find_function(entry, self.text_rewards(config))
+
+    def prepare(self, config: C, device: torch.device) -> None:
+        """Builds files that the run needs. One rank calls it, at every start, before the policy is made."""
+
+    def write_demo_data(self, config: C, folder: Path) -> None:
+        """Writes the data that the `demo` preset names under `${COVEY_RUN}/data`."""
+        raise UserError(f"The recipe {config.recipe} has no demo.")
+
+    def load(self, config: C, folder: Path, device: torch.device) -> Policy:
+        """The policy that `Policy.save` wrote to `folder`."""
+        if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+            config = config.model_copy(update={"model": config.model.model_copy(update={"name": str(folder)})})
+        policy = self.build(config, device)
+        policy.restore(folder)
+        return policy
+
+    def generate(self, config: C, policy: Policy, prompts: Sequence[Any]) -> list[Group]:
+        """Samples for `covey generate`. Each of `prompts` is a string, a message list or a whole row."""
+        from covey.data.tasks import ChatTask, Progress, as_rows
+
+        task = ChatTask(as_rows(prompts), policy, config.data)
+        made = [task.prompt(index, Progress()) for index in range(len(task))]
+        return policy.sample(made, config.rollout, config.train.seed)
+
+    def show(self, group: Group) -> list[Any]:
+        """What `covey generate` prints for each rollout: plain text, or anything that Rich renders."""
+        return [rollout.text for rollout in group.rollouts]

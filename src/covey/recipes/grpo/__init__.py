@@ -1,0 +1,17 @@
+"""Plain GRPO: the core as it is, and a demo on word problems."""
+
+from pathlib import Path
+
+from covey.config.schema import Config
+from covey.data.word_problems import word_problems, write_rows
+from covey.recipe import Recipe
+
+
+class Grpo(Recipe[Config]):
+    def write_demo_data(self, config: Config, folder: Path) -> None:
+        train, held_out = word_problems(train=2000, held_out=200)
+        write_rows(folder / "train.jsonl", train)
+        write_rows(folder / "eval.jsonl", held_out)
+
+
+RECIPE = Grpo()

@@ -1,0 +1,1 @@
+"""What a run shows of itself: the progress display, logs and trackers."""

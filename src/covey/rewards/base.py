@@ -1,0 +1,53 @@
+"""The reward seam, and how columns add up to a rollout's total."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from covey.rollouts import Group
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A reward could not be computed. That is neither zero nor None, which means that it does not apply."""
+
+    reason: str
+
+
+Score = float | Failure | None
+
+
+class Reward(ABC):
+    """Maps a step's groups to a named column. Earlier rewards' columns are already in `Group.rewards`."""
+
+    def __init__(self, name: str, weight: float = 1.0) -> None:
+        self.name, self.weight = name, weight
+
+    @abstractmethod
+    def __call__(self, groups: Sequence[Group]) -> Sequence[Sequence[Score]]:
+        """A score for each rollout of each group. Every rank is called in step, even with no groups."""
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the reward holds, when its stage ends."""
+
+
+def apply_rewards(rewards: Sequence[Reward], groups: Sequence[Group]) -> None:
+    """Fills in each group's columns, failures and totals. A rollout on which any reward failed has no total."""
+    for reward in rewards:
+        for group, scores in zip(groups, reward(groups), strict=True):
+            column = group.rewards[reward.name] = []
+            for index, (_, score) in enumerate(zip(group.rollouts, scores, strict=True)):
+                if score is not None and not isinstance(score, Failure) and not math.isfinite(score):
+                    score = Failure(f"returned {score}")
+                if isinstance(score, Failure):
+                    group.failures.setdefault(index, f"{reward.name}: {score.reason}")
+                column.append(None if score is None or isinstance(score, Failure) else float(score))
+    for group in groups:
+        group.totals = [_total(rewards, group, index) for index in range(len(group.rollouts))]
+
+
+def _total(rewards: Sequence[Reward], group: Group, index: int) -> float | None:
+    parts = [r.weight * score for r in rewards if (score := group.rewards[r.name][index]) is not None]
+    # Rounding keeps 0.1 + 0.2 equal to 0.3, or standardising would blow their difference up into an advantage.
+    return float(f"{math.fsum(parts):.13g}") if parts and index not in group.failures else None

@@ -1,0 +1,1 @@
+"""The loop and what it stands on: weights, the optimiser, ranks, checkpoints and evaluation."""

@@ -1,0 +1,65 @@
+"""Writes that survive a crash: a file or folder is either whole under its name, or not there."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from covey.errors import RunError
+
+
+def draft(path: Path) -> Path:
+    """Where `path` is built before it takes its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_text(path: Path, text: str) -> None:
+    with explaining_write(path):
+        draft(path).write_text(text, encoding="utf-8")
+        commit(path)
+
+
+def commit(path: Path) -> None:
+    """Flushes the draft to disk and gives it its name. What had that name goes only afterwards."""
+    built = draft(path)
+    for item in [*built.rglob("*"), built]:
+        flush(item)
+    old = path.with_name(f".{path.name}.old")
+    if path.is_dir():
+        shutil.rmtree(old, ignore_errors=True)
+        path.rename(old)
+    built.replace(path)
+    flush(path.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def discard(folder: Path) -> None:
+    """Takes the name away first, so that a half-deleted folder is never mistaken for a whole one."""
+    shutil.rmtree(draft(folder), ignore_errors=True)
+    shutil.rmtree(folder.rename(draft(folder)))
+
+
+def flush(path: Path) -> None:
+    if os.name == "nt":  # Windows cannot sync a folder, or a file opened for reading.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def explaining_write(path: Path) -> Iterator[None]:
+    """Turns a failed write, as on a full disk, into one message, and removes the draft."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(draft(path), ignore_errors=True)
+        raise RunError(
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. Earlier checkpoints are intact; "
+            "mend that and run the same command to resume."
+        ) from None

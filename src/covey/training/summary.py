@@ -1,0 +1,57 @@
+"""What a step's groups say, over all ranks: the metrics, and why there was nothing to learn."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from covey.rollouts import Group
+from covey.training.sums import Sums
+from covey.training.world import World
+
+
+def summarise(groups: Sequence[Group], world: World) -> dict[str, Any]:
+    tallies = sorted(world.gather([_tally(group) for group in groups]), key=lambda tally: tally["index"])
+    sums = Sums()
+    columns: dict[str, list[float]] = {}
+    for tally in tallies:
+        sums.add(tally["counts"])
+        for column, scores in tally["columns"].items():
+            columns.setdefault(column, []).extend(score for score in scores if score is not None)
+    flat = Counter(tally["flat"] for tally in tallies if tally["flat"])
+
+    metrics: dict[str, Any] = {column: fmean(scores) if scores else None for column, scores in columns.items()}
+    metrics["sampled_tokens"] = sums["sampled"]
+    metrics |= {name: sums[name] / sums["rollouts"] for name in ("length", "cut_off", "failed")}
+    metrics["signal"] = 1 - flat.total() / len(tallies)
+    if not metrics["signal"]:
+        metrics["no_signal"] = ", ".join(f"{count} {reason}" for reason, count in flat.most_common())
+    return metrics
+
+
+def why_flat(group: Group) -> str:
+    """Why a group without signal has none."""
+    scored = [total for total in group.totals if total is not None]
+    if len(scored) < 2:
+        return "unscorable"
+    first = [score for score in next(iter(group.rewards.values())) if score is not None]
+    if first and min(first) >= 1:
+        return "all right"
+    if all(rollout.stop == "length" for rollout in group.rollouts):
+        return "cut off"
+    return "all wrong" if first and max(first) <= 0 else "equally rewarded"
+
+
+def _tally(group: Group) -> dict[str, Any]:
+    return {
+        "index": group.index,
+        "flat": None if group.has_signal else why_flat(group),
+        "columns": {"reward": group.totals, **{f"reward/{name}": scores for name, scores in group.rewards.items()}},
+        "counts": {
+            "rollouts": len(group.rollouts),
+            "failed": len(group.failures),
+            "sampled": sum(sum(rollout.sampled) for rollout in group.rollouts),
+            "length": sum(len(rollout.response) for rollout in group.rollouts),
+            "cut_off": sum(rollout.stop == "length" for rollout in group.rollouts),
+        },
+    }
