@@ -1,0 +1,82 @@
+"""TRL's `GRPOTrainer` on a workload."""
+
+import time
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, Workload, scatter
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class _Stopwatch(TrainerCallback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+        self.sample_seconds = 0.0
+        self._began = self._optimising = 0.0
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._began, self.sample_seconds = _now(), 0.0
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._optimising = _now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        end = _now()
+        self.steps.append(
+            {
+                "step_seconds": end - self._began,
+                "sample_seconds": self.sample_seconds,
+                "train_seconds": self._optimising - self._began - self.sample_seconds,
+                "optimizer_seconds": end - self._optimising,
+            }
+        )
+
+
+def run(workload: Workload, steps: int, dtype: str, folder: str, micro_batch: int) -> list[dict[str, float]]:
+    """Trains for `steps` steps, `micro_batch` completions to a backward pass, and returns each step's timings."""
+    watch = _Stopwatch()
+
+    class Timed(GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            began = _now()
+            result = super()._generate(*args, **kwargs)
+            watch.sample_seconds += _now() - began
+            return result
+
+    config = GRPOConfig(
+        output_dir=folder,
+        use_cpu=not torch.cuda.is_available(),
+        model_init_kwargs={"dtype": dtype},
+        bf16=False,  # The weights are already in the compute type; autocast would only add casts.
+        gradient_checkpointing=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // micro_batch,
+        num_generations=GROUP_SIZE,
+        max_completion_length=workload.new_tokens,
+        generation_kwargs={"min_new_tokens": workload.new_tokens},
+        temperature=1.0,
+        beta=0.0,
+        learning_rate=LEARNING_RATE,
+        optim="adamw_torch_fused",
+        max_steps=steps,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    Timed(
+        model=workload.model,
+        reward_funcs=scatter,
+        args=config,
+        train_dataset=Dataset.from_list(workload.rows(steps)),
+        callbacks=[watch],
+    ).train()
+    return watch.steps
