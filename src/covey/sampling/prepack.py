@@ -4,45 +4,53 @@ With few rows, a library spends much of each product repacking the weights. Deco
 hundreds of times, so it pays to pack once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from covey.model.network import Network
+from covey.sampling.skinny import load_kernel
 
 _SMALLEST = 1 << 16
-"""Weights with fewer elements gain less than the packed kernel's call costs."""
-_ROWS = 32
+"""Weights with fewer elements gain less than a packed kernel's call costs."""
+_TYPICAL_ROWS = 32
+_MOST_ROWS = 256
+"""With more rows, as in a prompt, the stock product is the fastest."""
 
 
 @contextmanager
 def prepacked(network: Network) -> Iterator[None]:
-    candidates = [*network.decoder.modules(), network.stock.get_output_embeddings()]
-    layers = [layer for layer in candidates if type(layer) is nn.Linear and _gains(layer)]
+    patched = []
     try:
-        for layer in layers:
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), _ROWS)
-            layer.forward = partial(_multiply, packed, layer.bias)  # type: ignore[method-assign]
+        for layer in [*network.decoder.modules(), network.stock.get_output_embeddings()]:
+            if type(layer) is nn.Linear and "forward" not in vars(layer) and (product := _pack(layer)):
+                layer.forward = partial(_forward, product, layer.weight, layer.bias)  # type: ignore[method-assign]
+                patched.append(layer)
         yield
     finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)
+        for layer in patched:
+            del layer.forward
 
 
-def _gains(layer: nn.Linear) -> bool:
-    weight = layer.weight
-    if weight.device.type != "cpu" or weight.numel() < _SMALLEST or "forward" in vars(layer):
-        return False
+def _pack(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
+    weight = layer.weight.detach()
+    if not weight.is_cpu or weight.numel() < _SMALLEST:
+        return None
+    if weight.dtype == torch.float32 and (kernel := load_kernel()) and len(weight) % kernel.panel == 0:
+        return partial(kernel.multiply, kernel.pack(weight), layer.bias)
     if not torch.backends.mkldnn.is_available():
-        return False
-    return weight.dtype == torch.float32 or (
-        weight.dtype == torch.bfloat16 and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    )
+        return None
+    if weight.dtype == torch.float32 or (
+        weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    ):
+        packed, bias = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), layer.bias
+        return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    return None
 
 
-def _multiply(packed: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
-    return outputs
+def _forward(product: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return product(inputs) if inputs.numel() <= _MOST_ROWS * weight.shape[1] else linear(inputs, weight, bias)

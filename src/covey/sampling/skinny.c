@@ -1,0 +1,70 @@
+// y = x Wᵀ + bias in float32, for the few rows of x that decoding has.
+//
+// Such a product reads every weight from memory and does little with it. Libraries wait for a block of weights and
+// then compute; this kernel fetches the next panel while it computes with the current one.
+#include <stddef.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define MOST_ROWS 8
+#else
+#define LANES 8
+#define MOST_ROWS 6
+#endif
+#define PANEL (2 * LANES)
+
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
+
+int panel_width(void) { return PANEL; }
+
+// `rows` rows of x against one [depth, PANEL] panel. It is inlined with `rows` constant, so sums stay in registers.
+static inline __attribute__((always_inline)) void tile(const int rows, const float *x, const float *panel,
+                                                       const float *bias, float *y, ptrdiff_t depth, ptrdiff_t width,
+                                                       const char *ahead, ptrdiff_t stride) {
+  vector left[MOST_ROWS], right[MOST_ROWS];
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; r++) {
+    left[r] = bias ? *(const vector *)bias : (vector){0};
+    right[r] = bias ? *(const vector *)(bias + LANES) : (vector){0};
+  }
+#pragma GCC unroll 4
+  for (ptrdiff_t k = 0; k < depth; k++, panel += PANEL, ahead += stride) {
+    __builtin_prefetch(ahead, 0, 2);
+    const vector a = *(const vector *)panel, b = *(const vector *)(panel + LANES);
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; r++) {
+      left[r] += a * x[r * depth + k];
+      right[r] += b * x[r * depth + k];
+    }
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < rows; r++) {
+    *(vector *)(y + r * width) = left[r];
+    *(vector *)(y + r * width + LANES) = right[r];
+  }
+}
+
+#define CASE(n) \
+  case n: tile(n, x + first * depth, panel, own_bias, y + first * width + column, depth, width, ahead, stride); break;
+
+// x is [rows, depth], panels is [width / PANEL, depth, PANEL], and y is [rows, width].
+void multiply(const float *x, const float *panels, const float *bias, float *y, ptrdiff_t rows, ptrdiff_t depth,
+              ptrdiff_t width, int threads) {
+  const ptrdiff_t tiles = (rows + MOST_ROWS - 1) / MOST_ROWS;
+  const ptrdiff_t stride = (PANEL * sizeof(float) + tiles - 1) / tiles;  // Each tile fetches its share of a panel.
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (ptrdiff_t column = 0; column < width; column += PANEL) {
+    const float *panel = panels + column * depth, *own_bias = bias ? bias + column : NULL;
+    for (ptrdiff_t t = 0; t < tiles; t++) {
+      const ptrdiff_t first = rows * t / tiles;
+      const char *ahead = (const char *)(panel + depth * PANEL) + t * stride * depth;
+      switch (rows * (t + 1) / tiles - first) {
+        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+#if MOST_ROWS > 6
+        CASE(7) CASE(8)
+#endif
+      }
+    }
+  }
+}
