@@ -33,4 +33,4 @@ class Distribution:
                     dropped[row] = True
                     dropped[row, kept] = False
             logits.masked_fill_(dropped, MASKED)
-        return logits.log_softmax(-1)
+        return torch.log_softmax(logits, -1, out=None if logits.requires_grad else logits)

@@ -1,17 +1,15 @@
 """The output head, in chunks and fused with the loss, so that the logits of a whole pack never exist."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from covey.model.distribution import Distribution
 from covey.model.pack import Targets
 
-CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 27}
+CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 27}
 """The size of the largest logits tensor."""
 
 
@@ -63,13 +61,17 @@ def score_hidden(
     logprobs, entropy = hidden.new_empty(len(hidden), dtype=wide), hidden.new_empty(len(hidden), dtype=wide)
     gradients = None if loss is None else _Gradients(hidden, weight, bias)
     total = logprobs.new_zeros(())
+    chunks = _chunks(len(hidden), len(weight), hidden.device)
+    rows = max((chunk.stop - chunk.start for chunk in chunks), default=0)
+    # Every chunk works in the same two buffers: blocks this large, taken and freed in turn, fragment the heap.
+    logits, scratch = hidden.new_empty(rows, len(weight)), logprobs.new_empty(rows, len(weight))
     with torch.no_grad():
-        for chunk in _chunks(len(hidden), len(weight), hidden.device):
+        for chunk in chunks:
             tokens = targets.tokens[chunk, None]
-            everything = distribution.log_softmax(
-                linear(hidden[chunk], weight, bias), targets.unstoppable[chunk], targets.candidates[chunk]
-            )
-            probabilities = everything.exp()
+            own = torch.mm(hidden[chunk], weight.T, out=logits[: len(tokens)])
+            own = own if bias is None else own.add_(bias)
+            everything = distribution.log_softmax(own, targets.unstoppable[chunk], targets.candidates[chunk])
+            probabilities = torch.exp(everything, out=scratch[: len(tokens)])
             logprobs[chunk] = everything.gather(1, tokens)[:, 0]
             entropy[chunk] = -(probabilities[:, None, :] @ everything[:, :, None])[:, 0, 0]
             if loss is None or gradients is None:
@@ -88,11 +90,11 @@ def score_hidden(
     return Scores(logprobs, entropy, _Attach.apply(total, gradients.totals, hidden, weight, bias))
 
 
-def _chunks(tokens: int, vocabulary: int, device: torch.device) -> Iterator[slice]:
+def _chunks(tokens: int, vocabulary: int, device: torch.device) -> list[slice]:
     """Equal chunks: a small last one would pay for a whole pass over the weights."""
     largest = max(1, CHUNK_ELEMENTS.get(device.type, CHUNK_ELEMENTS["cpu"]) // vocabulary)
     count = -(-tokens // largest)
-    return (slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count))
+    return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
 
 def _differentiate(loss: Loss, logprobs: Tensor, entropy: Tensor, chunk: slice) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -117,6 +117,8 @@ class Pack:
         branches = []
         for rollout in rollouts:
             for segment in rollout.segments:
+                if rollout.restarts and not any(rollout.sampled[segment.start : segment.stop]):
+                    continue
                 tokens = rollout.tokens[segment.start : segment.stop]
                 span = self._append(tokens if LATENT in tokens[-1:] else tokens[:-1], len(index))
                 branches.append(Branch(rollout, segment, span))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from covey.model.pack import Family
+from covey.model.recompute import recomputing_cheap_activations
 from covey.objective.losses import Tokens
 from covey.objective.normalisers import Totals
 from covey.objective.objective import Objective
@@ -51,7 +52,8 @@ def accumulate(stage: Stage[Any], objective: Objective, lessons: Sequence[Lesson
     for pack, real in stage.learner.packs(as_families(useful), stage.config.train.micro_batch_tokens):
         count = sum(len(own) for _, own in pack.families) if real else 0
         batch, done = useful[done : done + count], done + count
-        scores = stage.policy(pack, stage.distribution, _BatchLoss(batch, objective, totals) if real else _NoLoss())
+        with recomputing_cheap_activations():
+            scores = stage.policy(pack, stage.distribution, _BatchLoss(batch, objective, totals) if real else _NoLoss())
         stage.learner.backward(scores.loss)
         if not real:
             continue
