@@ -68,15 +68,22 @@ def run(workload: Workload, steps: int, dtype: str, folder: str, micro_batch: in
         learning_rate=LEARNING_RATE,
         optim="adamw_torch_fused",
         max_steps=steps,
+        logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    Timed(
+    trainer = Timed(
         model=workload.model,
         reward_funcs=scatter,
         args=config,
         train_dataset=Dataset.from_list(workload.rows(steps)),
         callbacks=[watch],
-    ).train()
-    return watch.steps
+    )
+    trainer.train()
+    completions = workload.prompts_per_step * GROUP_SIZE
+    return [
+        step
+        | {"sampled_tokens": row["completions/mean_length"] * completions, "signal": 1 - row["frac_reward_zero_std"]}
+        for step, row in zip(watch.steps, trainer.state.log_history, strict=False)
+    ]

@@ -19,6 +19,8 @@ class Workload:
     prompts_per_step: int
     sentences: int
     new_tokens: int
+    trl_float32_batch: int
+    """Completions in each of TRL's backward passes: the fastest that was found in float32 within 24 GiB."""
 
     def rows(self, steps: int) -> list[dict[str, Any]]:
         """Word problems that differ from their first word on."""
@@ -46,7 +48,7 @@ def scatter(completions: list[Any], **_: Any) -> list[float]:
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        Workload("short", "HuggingFaceTB/SmolLM2-135M-Instruct", 4, sentences=5, new_tokens=128),
-        Workload("long", "HuggingFaceTB/SmolLM2-135M-Instruct", 2, sentences=82, new_tokens=64),
+        Workload("short", "HuggingFaceTB/SmolLM2-135M-Instruct", 4, sentences=5, new_tokens=128, trl_float32_batch=32),
+        Workload("long", "HuggingFaceTB/SmolLM2-135M-Instruct", 2, sentences=82, new_tokens=64, trl_float32_batch=2),
     ]
 }
