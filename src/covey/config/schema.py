@@ -23,7 +23,7 @@ from covey.config.vllm import VllmConfig
 from covey.config.workers import WorkersConfig
 from covey.errors import UserError
 
-_WHOLE_RUN = {"version", "recipe", "model", "output", "parallel", "slurm", "vllm", "report", "turns", "stages"}
+_WHOLE_RUN = {"version", "recipe", "model", "output", "parallel", "slurm", "vllm", "report", "turns", "media", "stages"}
 
 
 class Config(Section):
@@ -76,7 +76,7 @@ class Config(Section):
             return
         columns = [entry.column for entry in self.rewards]
         if twice := [column for column in columns if columns.count(column) > 1 and column != "<lambda>"]:
-            raise UserError(f"rewards: two are called '{twice[0]}'. Remove or rename one.")
+            raise UserError(f"rewards: two are called '{twice[0]}'. Remove one, or give it a `label`.")
         if self.rollout.group_size < 2:
             raise UserError("rollout.group_size: RL compares a prompt's rollouts, so it needs at least 2.")
         if self.rollout.temperature == 0:

@@ -1,10 +1,30 @@
 """Settings under `train`."""
 
+import math
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from covey.config.section import Section
+
+_PRODUCT = re.compile(r"(\d{1,9}(?: \* \d{1,9})*)(?: / ([1-9]\d{0,8}))?")
+
+
+def _multiply(value: object) -> object:
+    """Works out `8 * 4 / 2`, so that a batch can follow process counts that come from the environment."""
+    if not isinstance(value, str) or not (match := _PRODUCT.fullmatch(value)):
+        return value
+    return math.prod(map(int, match[1].split(" * "))) / int(match[2] or 1)
+
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -12,8 +32,8 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class TrainConfig(Section):
     method: Literal["rl", "sft"] = "rl"
     """Learn from rewards, or imitate the data's answers."""
-    prompts_per_step: PositiveInt = 4
-    """Over all ranks."""
+    prompts_per_step: Annotated[PositiveInt, BeforeValidator(_multiply)] = 4
+    """Over all ranks. It may be a product, such as `${GPUS} * ${NODES} * 4 / 8`."""
     steps: NonNegativeInt | None = None
     """Length of the run. Give this or `epochs`; with neither, one epoch."""
     epochs: PositiveFloat | None = None

@@ -14,6 +14,7 @@ _HARMLESS = (
     "report.*",
     "eval.*",
     "data.eval",
+    "media.root",
     "model.path",
     "model.attention",
     "model.gradient_checkpointing",

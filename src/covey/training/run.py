@@ -152,6 +152,7 @@ class _Run:
         if held_out is None:
             return None
         row = {"stage": label, "step": self._step, **self._recipe.evaluate(stage, held_out)}
+        row.pop("scores", None)  # Each prompt's own score serves only `covey eval`'s paired comparison.
         self._world.on_main(lambda: self._folder.append("evals.jsonl", row))
         self._reporters.evaluation(row)
         score: float | None = row["score"]

@@ -41,6 +41,8 @@ class Stage(Generic[C]):
     learner: Learner
     step: int = 0
     """Steps that this stage has finished."""
+    steps: int = 0
+    """Steps that it is to take, once its data is known."""
 
     @property
     def policy(self) -> Policy:

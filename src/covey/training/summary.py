@@ -23,6 +23,8 @@ def summarise(groups: Sequence[Group], world: World) -> dict[str, Any]:
     metrics: dict[str, Any] = {column: fmean(scores) if scores else None for column, scores in columns.items()}
     metrics["sampled_tokens"] = sums["sampled"]
     metrics |= {name: sums[name] / sums["rollouts"] for name in ("length", "cut_off", "failed")}
+    if sums["graded"]:
+        metrics["format_miss"] = sums["format_miss"] / sums["graded"]
     metrics["signal"] = 1 - flat.total() / len(tallies)
     if not metrics["signal"]:
         metrics["no_signal"] = ", ".join(f"{count} {reason}" for reason, count in flat.most_common())
@@ -43,6 +45,7 @@ def why_flat(group: Group) -> str:
 
 
 def _tally(group: Group) -> dict[str, Any]:
+    extracted = [rollout.notes["extracted"] for rollout in group.rollouts if "extracted" in rollout.notes]
     return {
         "index": group.index,
         "flat": None if group.has_signal else why_flat(group),
@@ -50,6 +53,8 @@ def _tally(group: Group) -> dict[str, Any]:
         "counts": {
             "rollouts": len(group.rollouts),
             "failed": len(group.failures),
+            "graded": len(extracted),
+            "format_miss": extracted.count(None),
             "sampled": sum(sum(rollout.sampled) for rollout in group.rollouts),
             "length": sum(len(rollout.response) for rollout in group.rollouts),
             "cut_off": sum(rollout.stop == "length" for rollout in group.rollouts),

@@ -37,7 +37,7 @@ class Trainer:
         self.config, self.world = stage.config, stage.world
         self.seed = derive_seed(self.config.train.seed, stage.name)
         self.order = Order(len(task), self.config.train.prompts_per_step, self.seed, self.config.data.shuffle)
-        self.steps = self.order.steps(self.config.train)
+        self.steps = stage.steps = self.order.steps(self.config.train)
         self.optimizer = Optimizer(stage.learner.weights, self.config.train)
         self.batches_drawn = 0
         self.skipped_updates = 0
