@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from covey.config.data import DataConfig
+from covey.data import chat
+from covey.data.columns import ignored_media
+from covey.data.lengths import find_overlong, prompt_limit
+from covey.data.rows import Without, where
 from covey.data.table import Table
+from covey.data.values import as_prompt
 from covey.errors import UserError
 from covey.rollouts import Messages, Prompt, Rollout
 
 if TYPE_CHECKING:
     from covey.policy import Policy
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,10 @@ class Task(ABC):
     def prompt(self, index: int, progress: Progress) -> Prompt:
         """Must depend on its arguments alone, or a resumed run would differ."""
 
+    def length(self, index: int) -> int:
+        """The prompt's tokens, media included."""
+        return len(self.prompt(index, Progress()).tokens)
+
     def target(self, prompt: Prompt) -> Rollout:
         """The response that SFT imitates."""
         raise UserError("train.method: this recipe's data has no responses to imitate. Set it to rl.")
@@ -51,6 +65,9 @@ class Task(ABC):
 class ChatTask(Task):
     """Strings or message lists, in the model's chat template."""
 
+    reads_media: ClassVar[bool] = False
+    """Whether a subclass shows the model the rows' pictures."""
+
     def __init__(self, table: Table, policy: Policy, config: DataConfig) -> None:
         self.table, self.policy, self.config = table, policy, config
 
@@ -60,14 +77,37 @@ class ChatTask(Task):
     def prompt(self, index: int, progress: Progress) -> Prompt:
         row = dict(self.table[index])
         content = self.content(row, progress)
-        tokens = self.encode(content)
+        try:
+            tokens = self.encode(content)
+        except UserError as error:
+            raise UserError(f"{where(self.table, index)}: {error}") from None
         if not tokens:
-            raise UserError(f"The prompt of row {index + 1} is empty. Fill or remove it.")
+            raise UserError(f"{where(self.table, index)}: the prompt is empty. Fill it or remove the row.")
         return Prompt(str(index), tokens, content, row)
 
-    def length(self, index: int) -> int:
-        """The prompt's tokens, media included."""
-        return len(self.prompt(index, Progress()).tokens)
+    def screen(self) -> None:
+        """Applies `data.max_prompt_tokens`. Dropping rows renumbers `table`."""
+        if not self.reads_media and (column := ignored_media(self.table, self.config)):
+            log.warning("The column %r is ignored: this recipe reads text alone. Use vision-r1 or care.", column)
+        limit = prompt_limit(self.config.max_prompt_tokens, self.policy.network.context_length)
+        if limit is None or not (overlong := dict(find_overlong(self, limit, Progress()))):
+            return
+        first = min(overlong)
+        chosen = limit == self.config.max_prompt_tokens
+        reason = "data.max_prompt_tokens allows" if chosen else "leave room for a response in the model's context"
+        found = (
+            f"{len(overlong):,} of {len(self):,} prompts have more than the {limit:,} tokens that {reason}. "
+            f"The first, with {overlong[first]:,}, is {where(self.table, first)}"
+        )
+        mend = (
+            f"raise data.max_prompt_tokens (the longest has {max(overlong.values()):,})" if chosen else "shorten them"
+        )
+        if len(overlong) == len(self):
+            raise UserError(f"{found}. Dropping them would leave none, so {mend}.")
+        if self.config.overlong == "refuse":
+            raise UserError(f"{found}. Prompts are never cut: set data.overlong=drop, or {mend}.")
+        log.warning("%s. They are dropped.", found)
+        self.table = Without(self.table, list(overlong))
 
     def content(self, row: dict[str, Any], progress: Progress) -> str | Messages:
         """What the model is asked. It may add task data to `row`, which is this prompt's own copy."""
@@ -75,36 +115,47 @@ class ChatTask(Task):
         return content
 
     def encode(self, content: str | Messages) -> list[int]:
-        tokenizer, system = self.policy.tokenizer, self.config.system_prompt
-        if isinstance(content, str) and not (self.config.chat_template and tokenizer.chat_template):
-            return list(tokenizer(f"{system}\n\n{content}" if system else content)["input_ids"])
-        if not tokenizer.chat_template:
-            raise UserError("The prompts are message lists, but the model has no chat template. Give plain strings.")
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        if system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        prefilled = messages[-1]["role"] == "assistant"
-        text = tokenizer.apply_chat_template(
-            messages,
-            tokenize=False,
-            add_generation_prompt=not prefilled,
-            continue_final_message=prefilled,
-            **self.config.template_kwargs,
-        )
-        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
+        return chat.encode(content, self.policy.tokenizer, self.config)
 
     def target(self, prompt: Prompt) -> Rollout:
-        if prompt.row.get("answer") is None:
-            raise UserError(f"Row {int(prompt.id) + 1} has no answer to imitate. Fill it, or set data.answer_key.")
-        return self.response(str(prompt.row["answer"]))
+        place, answer = where(self.table, int(prompt.id)), prompt.row.get("answer")
+        if answer is None:
+            raise UserError(
+                f"{place}: there is no answer to imitate. Fill it, or set data.answer_key. "
+                "For a conversation's last turn, set it to the conversation's column."
+            )
+        rollout = self.response(
+            json.dumps(answer, ensure_ascii=False) if isinstance(answer, list | dict) else str(answer)
+        )
+        length, context = len(prompt.tokens) + len(rollout.tokens), self.policy.network.context_length
+        if context is not None and length > context:
+            raise UserError(
+                f"{place}: prompt and answer have {length:,} tokens, but the model's context holds {context:,}. "
+                "Shorten or remove the row."
+            )
+        return rollout
 
     def response(self, text: str) -> Rollout:
         """`text` and a stop token, as a rollout to imitate."""
-        tokenizer = self.policy.tokenizer
-        stop = self.policy.stop_ids[:1] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        return Rollout.given([*tokenizer(text, add_special_tokens=False)["input_ids"], *stop], text)
+        tokens = self.policy.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return Rollout.given([*tokens, *self._stop], text)
+
+    @cached_property
+    def _stop(self) -> list[int]:
+        """The token that ends a turn, where the sampler stops at it; else the one that ends a text."""
+        tokenizer, stop_ids = self.policy.tokenizer, self.policy.stop_ids
+        if (closing := chat.end_of_turn(tokenizer, self.config)) in stop_ids:
+            return [closing]
+        return list(stop_ids[:1]) if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
 def as_rows(prompts: Sequence[Any]) -> list[dict[str, Any]]:
     """Rows from strings, message lists or rows."""
-    return [dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt} for prompt in prompts]
+    rows = [dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt} for prompt in prompts]
+    for number, row in enumerate(rows, 1):
+        if isinstance(row.get("prompt"), list):
+            try:
+                row["prompt"] = as_prompt(row["prompt"])
+            except UserError as error:
+                raise UserError(f"Prompt {number}: {error}") from None
+    return rows

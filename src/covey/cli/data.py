@@ -1,0 +1,52 @@
+"""`covey data`."""
+
+import json
+import math
+import os
+import sys
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from covey.cli.app import Overrides, app
+
+
+@app.command()
+def data(
+    source: Annotated[str, typer.Argument(metavar="FILE", help="A file, a folder, or name[:subset][@split].")],
+    overrides: Overrides = None,
+    limit: Annotated[int | None, typer.Option("--limit", "-n", min=0, help="Print only the first rows.")] = None,
+    all_columns: Annotated[bool, typer.Option("--all-columns", help="Also print what else rewards get.")] = False,
+) -> None:
+    """Print the rows as training sees them: JSON Lines with prompt and answer."""
+    from covey.config.load import load_config
+    from covey.data.table import read_table
+
+    _, config = load_config("grpo", [*(overrides or []), {"data.train": source.replace("${", "$${")}])
+    table = read_table(str(config.data.train), config.data)
+    columns = list(dict.fromkeys(["prompt", "answer", *(table.columns if all_columns else [])]))
+    try:
+        for row in islice(table.scan(columns), limit):
+            print(_line({column: _plain(row[column]) for column in columns}))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has enough. Python would flush again at exit, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _line(row: dict[str, Any]) -> str:
+    """Readable where that is safe. Escapes keep control characters from a terminal, and line breaks out of a row."""
+    text = json.dumps(row, ensure_ascii=False, default=str)
+    readable = text.isprintable() and (text.isascii() or sys.stdout.encoding.lower() == "utf-8")
+    return text if readable else json.dumps(row, default=str)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bytes):
+        return f"<{len(value):,} bytes>"
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,122 @@
+"""Brings a row's prompt and answer to one form each, however the file spelt them."""
+
+import ast
+import json
+import math
+import re
+import reprlib
+import warnings
+from decimal import Decimal
+from typing import Any
+
+from covey.errors import UserError
+from covey.rollouts import Messages
+
+_ROLES = {"human": "user", "gpt": "assistant"}
+_SPELT_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")
+_SHAPE = 'Give text, or a list such as [{"role": "user", "content": "..."}].'
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def as_prompt(value: Any) -> str | Messages:
+    """Text, a checked list of messages, or a list of typed parts such as `{"type": "image"}`."""
+    if is_blank(value):
+        raise UserError("the prompt is empty. Fill it or remove the row.")
+    value = _revived(value)
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float | Decimal):
+        return _spelt(value)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise UserError(f"the prompt is {reprlib.repr(value)}. {_SHAPE}")
+    if is_parts(value):
+        return [_present(part) for part in value]
+    return [_message(item, number) for number, item in enumerate(value, 1)]
+
+
+def as_answer(value: Any) -> Any:
+    """Text, or None where there is none. Lists and mappings, such as aliases or tests, stay as they are."""
+    if is_blank(value):
+        return None
+    value = _revived(value)
+    if isinstance(value, list) and isinstance(value[-1], dict) and _role(value[-1]) == "assistant":
+        return as_answer(text_of(value[-1]))
+    if isinstance(value, str | list | dict):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return _spelt(value) if isinstance(value, int | float | Decimal) else str(value)
+
+
+def is_parts(content: Any) -> bool:
+    """Whether `content` is one turn's typed parts, and not a list of messages."""
+    return isinstance(content, list) and all(isinstance(p, dict) and "type" in p and not _role(p) for p in content)
+
+
+def text_of(value: Any) -> str:
+    """All the text in a prompt, a message or a part."""
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(text_of, value)))
+    if isinstance(value, dict):
+        return text_of(value.get("content") or value.get("text") or value.get("value"))
+    return "" if value is None else str(value)
+
+
+def media_of(prompt: Any) -> list[Any]:
+    """The parts of a prompt that are not text."""
+    if not isinstance(prompt, list):
+        return []
+    contents = [prompt] if is_parts(prompt) else [message.get("content") for message in prompt]
+    return [part for content in contents if is_parts(content) for part in content if part["type"] != "text"]
+
+
+def _spelt(number: float | Decimal) -> str:
+    """In plain digits. Tables turn whole numbers into floats, so 18.0 is 18."""
+    if isinstance(number, int):
+        return json.dumps(number)
+    return format(Decimal(str(number)), "f").removesuffix(".0")
+
+
+def _revived(value: Any) -> Any:
+    """A CSV cell holds a list of messages as JSON, or as Python prints it."""
+    if not isinstance(value, str) or not _SPELT_OUT.match(value):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                parsed = parse(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(parsed, list):
+            return parsed
+    return value
+
+
+def _role(message: dict[str, Any]) -> str | None:
+    role = message.get("role") or message.get("from")
+    return _ROLES.get(role.strip().lower(), role.strip().lower()) if isinstance(role, str) else None
+
+
+def _message(item: dict[str, Any], number: int) -> dict[str, Any]:
+    role, rest = _role(item), _present(item)
+    content = rest.get("content", rest.get("value", "" if "tool_calls" in rest else None))
+    if not role:
+        raise UserError(f"message {number} has no role. {_SHAPE}")
+    if isinstance(content, int | float):
+        content = _spelt(content)
+    elif isinstance(content, list) and is_parts(content):
+        content = [_present(part) for part in content]
+    elif not isinstance(content, str):
+        raise UserError(f"the content of message {number} is {reprlib.repr(content)}. {_SHAPE}")
+    others = {key: value for key, value in rest.items() if key not in {"role", "content", "from", "value"}}
+    return {"role": role, "content": content, **others}
+
+
+def _present(item: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives every item of a list the keys of all the others, and chat templates test for keys."""
+    return {key: value for key, value in item.items() if value is not None or key == "type"}

@@ -1,0 +1,137 @@
+"""Parquet, folders and the hub, through local copies of their layouts."""
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from covey.config.data import DataConfig, check_source
+from covey.data import arrow_rows
+from covey.data.table import read_rows, read_table
+from covey.errors import UserError
+from tests.tiny import SHARED, write_jsonl
+
+
+def parquet(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=2)
+    return str(path)
+
+
+def named(*prompts):
+    return [{"prompt": prompt, "answer": "1"} for prompt in prompts]
+
+
+def prompts(source, split="train"):
+    config = DataConfig(**{split: str(source)})
+    return [row["prompt"] for row in read_table(getattr(config, split), config)]
+
+
+def test_verl_rows_keep_their_source_and_extra_info(tmp_path):
+    row = {
+        "data_source": "openai/gsm8k",
+        "prompt": [{"content": "2 + 2?", "role": "user"}],
+        "reward_model": {"ground_truth": "4", "style": "rule"},
+        "extra_info": {"answer": "It is 4.", "question": "2 + 2?", "index": 0},
+    }
+
+    assert list(read_table(parquet(tmp_path / "a.parquet", [row]), DataConfig())) == [row | {"answer": "4"}]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_easyr1_pictures_pass_through_undecoded(tmp_path, monkeypatch, mapped):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(arrow_rows, "IN_MEMORY_BYTES", 0 if mapped else 1 << 20)
+    rows = [{"images": [{"bytes": bytes([n]), "path": None}], "problem": f"<image>{n}", "answer": n} for n in range(5)]
+
+    table = read_table(parquet(tmp_path / "set [1]" / "a.parquet", rows), DataConfig())
+
+    assert table[3] == rows[3] | {"prompt": "<image>3", "answer": "3"}
+    assert list(table) == table[:]
+    assert table.where(3).endswith("a.parquet, row 4")
+    assert (tmp_path / "cache").exists() == mapped
+
+
+def test_single_precision_answers_keep_their_digits(tmp_path):
+    answers = pa.array([0.1, 3, float("nan")], pa.float32())
+    pq.write_table(pa.table({"prompt": ["a", "b", "c"], "answer": answers}), tmp_path / "a.parquet")
+
+    assert [row["answer"] for row in read_table(str(tmp_path / "a.parquet"), DataConfig())] == ["0.1", "3", None]
+
+
+def test_a_folder_is_read_in_order_whatever_each_shard_holds(tmp_path):
+    parquet(tmp_path / "part-1.parquet", [{"prompt": "c", "answer": "x", "level": 2}])
+    parquet(tmp_path / "part-0.parquet", [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": 2}])
+    (tmp_path / "._part-0.parquet").write_text("what macOS leaves")
+
+    table = read_table(str(tmp_path), DataConfig())
+
+    assert [(row["answer"], row["level"]) for row in table] == [("1", None), ("2", None), ("x", 2)]
+    assert list(table) == table[:]
+    assert table.where(2).endswith("part-1.parquet, row 1")
+
+
+def test_the_splits_and_subsets_of_a_folder_are_never_mixed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("main/train-00000-of-00002", "main/train-00001-of-00002", "main/test-00000", "hard/train-00000"):
+        parquet(tmp_path / "copy" / f"{name}.parquet", named(name))
+
+    assert prompts("copy/main") == ["main/train-00000-of-00002", "main/train-00001-of-00002"]
+    assert prompts("copy/main", "eval") == prompts("copy:main@test") == ["main/test-00000"]
+    assert prompts("copy:hard", "eval") == ["hard/train-00000"]
+    assert DataConfig(train="copy:main@test").train == f"{tmp_path}/copy:main@test"
+    with pytest.raises(UserError, match=r"several subsets\. Give the folder of one: hard, main"):
+        prompts("copy")
+    with pytest.raises(UserError, match=r"no split 'dev'\. End it with one of: @test, @train"):
+        prompts("copy/main@dev")
+
+
+def test_a_folder_that_could_mean_two_things_is_refused(tmp_path):
+    write_jsonl(tmp_path / "problems.jsonl", named("a"))
+    parquet(tmp_path / "problems.parquet", named("a"))
+    with pytest.raises(UserError, match=r"holds \.jsonl and \.parquet files"):
+        prompts(tmp_path)
+
+    write_jsonl(tmp_path / "test.jsonl", named("b"))
+    with pytest.raises(UserError, match="holds a test split and other files"):
+        prompts(tmp_path)
+
+
+def test_a_hub_id_names_its_subset_and_split(monkeypatch):
+    splits = {split: datasets.Dataset.from_list(named(f"{split} 1", f"{split} 2")) for split in ("test", "train")}
+
+    def load(name, subset, split):
+        if (name, subset) != ("org/sums", "main"):
+            raise ValueError("Config name is missing.\nPlease pick one among: ['main']")
+        return splits[split].select([1, 0]) if split else datasets.DatasetDict(splits)
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+
+    assert prompts("org/sums:main") == ["train 1", "train 2"]
+    assert prompts("org/sums:main", "eval") == ["test 1", "test 2"]
+    assert prompts("org/sums:main@test") == ["test 2", "test 1"]
+    with pytest.raises(UserError, match=r"Cannot load org/sums: Config name is missing\. Please pick"):
+        prompts("org/sums")
+
+
+def test_a_data_set_saved_to_disk_is_read(tmp_path):
+    splits = {split: datasets.Dataset.from_list(named(split)) for split in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+
+    assert prompts(f"{tmp_path}@test") == prompts(tmp_path / "test") == ["test"]
+
+
+@pytest.mark.parametrize("source", ["train.jsonl", "data/train.CSV", "rows.jsonl.gz@train", "/no/such/folder"])
+def test_a_missing_file_is_not_taken_for_a_hub_id(source):
+    with pytest.raises(UserError, match="there is no file"):
+        check_source(source, "data.train")
+    with pytest.raises(UserError, match="there is no file"):
+        read_rows(source)
+
+
+@pytest.mark.skipif(not (SHARED / "data/math500").exists(), reason="MATH-500 is not beside the project")
+def test_math500_gives_its_final_answers_in_both_formats():
+    tables = [read_table(str(SHARED / "data/math500" / n), DataConfig()) for n in ("test.jsonl", "math500_RL.parquet")]
+
+    assert [len(table) for table in tables] == [500, 500]
+    assert {row["answer"] for row in tables[0]} == {row["answer"] for row in tables[1]}

@@ -1,0 +1,98 @@
+"""Which columns become `prompt` and `answer`, and what is said about doubtful rows."""
+
+import json
+
+import pytest
+
+from covey.config.data import DataConfig
+from covey.data.table import read_table
+from covey.errors import UserError
+from tests.tiny import write_jsonl
+
+ASK = {"role": "user", "content": "2 + 2?"}
+REPLY = {"role": "assistant", "content": "Four."}
+
+
+@pytest.fixture
+def read(tmp_path):
+    return lambda *rows, **keys: read_table(str(write_jsonl(tmp_path / "a.jsonl", rows)), DataConfig(**keys))
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "answer"),
+    [
+        ({"Problem": "q", "SOLUTION": "worked"}, "q", "worked"),
+        ({"problem": "q", "solution": "worked", "answer": "4"}, "q", "4"),
+        ({"problem": "q", "solution": "worked", "answer": None}, "q", "worked"),
+        ({"question": "q", "groundTruth": 4, "answer": "4"}, "q", "4"),
+        ({"question": "2 + 2?", "prompt": "Think. 2 + 2?"}, "Think. 2 + 2?", None),
+        ({"problem": "2 + 2?", "messages": [ASK, REPLY], "answer": 4}, "2 + 2?", "4"),
+        ({"messages": [ASK, REPLY]}, [ASK], "Four."),
+        ({"messages": [ASK, REPLY], "answer": "4"}, [ASK], "4"),
+        ({"prompt": [ASK, REPLY], "answer": "4"}, [ASK, REPLY], "4"),
+        ({"prompt": [ASK], "completion": [REPLY]}, [ASK], "Four."),
+        ({"conversations": [{"from": "human", "value": "2 + 2?"}, {"from": "gpt", "value": "Four."}]}, [ASK], "Four."),
+        ({"prompt": json.dumps([ASK])}, [ASK], None),
+        ({"prompt": repr([ASK])}, [ASK], None),
+        ({"prompt": [{"type": "image", "text": None}]}, [{"type": "image"}], None),
+        ({"prompt": "q ", "answer": " kept\n"}, "q ", " kept\n"),
+        ({"prompt": "q", "answer": ["Rome", "Roma"]}, "q", ["Rome", "Roma"]),
+        ({"prompt": "q", "answer": 0}, "q", "0"),
+        ({"prompt": "q", "answer": 1e-7}, "q", "0.0000001"),
+        ({"prompt": "q", "answer": 100.0}, "q", "100"),
+        ({"prompt": "q", "answer": False}, "q", "false"),
+        ({"prompt": "q", "answer": float("nan")}, "q", None),
+    ],
+)
+def test_usual_columns_are_found_and_the_others_stay(read, row, prompt, answer):
+    assert list(read(row)) == [{**row, "prompt": prompt, "answer": answer}]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "one", "problem": "two"}, "could be the prompt: question, problem. Set data.prompt_key"),
+        ({"prompt": "q", "answer": "1", "ground_truth": "2"}, "the answer: answer, ground_truth. Set data.answer_key"),
+        ({"prompt": "q", "Answer": "1", "answer": "2"}, "the answer: Answer, answer"),
+        ({"text": "q", "label": "1"}, "no prompt column. Set data.prompt_key to one of: text, label"),
+    ],
+)
+def test_a_real_ambiguity_lists_the_columns(read, row, message):
+    with pytest.raises(UserError, match=message):
+        read(row)
+
+
+def test_keys_choose_a_column_or_a_value_inside_one(read):
+    row = {"question": "one", "problem": "two", "answer": {"aliases": ["a"], "value": "b"}, "prompt": [ASK, REPLY]}
+
+    [chosen] = read(row, prompt_key="Problem", answer_key="answer.aliases")
+    [conversation] = read(row, prompt_key="prompt", answer_key="prompt")
+
+    assert (chosen["prompt"], chosen["answer"]) == ("two", ["a"])
+    assert (conversation["prompt"], conversation["answer"]) == ([ASK], "Four.")
+    with pytest.raises(UserError, match=r"data\.answer_key: .* has no column 'gold'.*: question, problem"):
+        read(row, prompt_key="problem", answer_key="gold")
+
+
+def test_every_row_has_every_column(read):
+    assert [row["level"] for row in read({"prompt": "a"}, {"prompt": "b", "level": 3})] == [None, 3]
+
+
+def test_missing_answers_and_repeats_are_counted_and_kept(read, caplog):
+    rows = [("a", 1), ("b", " "), ("a", "1"), ("a", 2), ("c", None), ("a", 1)]
+
+    table = read({}, *({"prompt": prompt, "answer": answer} for prompt, answer in rows))
+
+    assert len(table) == 6
+    assert [message.rpartition("/")[0].partition(" The")[0] for message in caplog.messages] == [
+        "No answer in 2 of 6 rows.",
+        "An earlier row is repeated in 2 of 6 rows.",
+    ]
+    assert [message[-7:] for message in caplog.messages] == ["line 3.", "line 4."]
+    assert table.where(5).endswith("a.jsonl, line 7")
+
+
+def test_one_question_about_different_pictures_is_no_repeat(read, caplog):
+    read(*({"prompt": "How many?", "answer": 2, "image": name} for name in ("a.png", "b.png", "a.png")))
+
+    assert "repeated in 1 of 3 rows" in caplog.text
