@@ -1,0 +1,129 @@
+"""Finds the answer that a response marks as final: in tags, in a box, after `####` or after "the answer is"."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+_BLOCK = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL | re.IGNORECASE)
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*+(?:(\{)|([^\s$]*))")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(.*)")
+_HEADING = re.compile(r"\W{0,3}(?:\d+[.)] \W{0,3}[A-Za-z]|(?i:step|final|answer|solution)\b)")
+_STATEMENT = re.compile(
+    r"\banswer(?: to (?:the|this|your) \w+)?\**(?: (?:is|would be|will be|should be|must be)\b\**:?| ?[:=：]|(?=\n))"
+    r"(?:\*\*(?=\s))?\s*+",
+    re.IGNORECASE,
+)
+_SENTENCE_END = re.compile(r"(?<!\b[A-J])[.!?](?:\*\*)?(?=\s|$)(?<!\d!)|\n")
+
+_HEDGES = {"or", "maybe", "perhaps", "possibly", "alternatively", "either", "might", "could"}
+_FILLERS = _HEDGES | {"and", "also", "else", "even", "it", "is", "be", "may", "text", "quad", "qquad"}
+_CORRECTIONS = {"wait", "actually", "no", "not", "but", "rather", "instead", "wrong", "mistake", "correct", "corrected"}
+_CONCLUSIONS = {"so", "thus", "hence", "therefore", "final", "finally"}
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def last_boxed(text: str) -> str | None:
+    r"""What the last `\boxed{…}` holds. None if there is none, or it is empty or never closed."""
+    boxes = _boxes(text)
+    return boxes[-1].text or None if boxes else None
+
+
+def answer_block(text: str) -> str | None:
+    """What the last `<answer>…</answer>` holds. None if there is none, or it is empty."""
+    blocks = _blocks(text)
+    return blocks[-1].text or None if blocks else None
+
+
+def after_thinking(text: str) -> str:
+    """What follows the reasoning. Reasoning that never ends leaves nothing but an answer in tags."""
+    visible, opened, unfinished = text.rpartition("</think>")[2].partition("<think>")
+    return visible + "".join(unfinished.partition("<answer>")[1:]) if opened else visible
+
+
+def marked_answers(text: str) -> list[str] | None:
+    """The answers that tags, boxes or `####` put forward together. None without a marker; empty for an empty one."""
+    text = after_thinking(text)
+    if blocks := _blocks(text):
+        return [answer for block in offered(text, blocks) for answer in offered(block, _boxes(block)) or [block]]
+    boxes = _boxes(text)
+    hashes = [Span(*m.span(), m[1].strip()) for m in _HASHES.finditer(text) if _is_answer_line(m, text)]
+    if hashes and (not boxes or hashes[-1].start >= boxes[-1].end):
+        return offered(text, hashes)
+    return offered(text, boxes) if boxes else None
+
+
+def stated_answer(text: str, whole_line: bool = False) -> str | None:
+    """The rest of the sentence, or line, after the last "the answer is" or "Answer:"."""
+    found = statements(text, whole_line)
+    return found[-1].text if found else None
+
+
+def statements(text: str, whole_line: bool = False) -> list[Span]:
+    found = []
+    for match in _STATEMENT.finditer(text):
+        # A displayed formula has its delimiters on lines of their own.
+        rest = re.sub(r"^(?:\\\[|\$\$)\s+", "", text[match.end() : match.end() + 1000])
+        if sentence := rest.partition("\n")[0] if whole_line else _SENTENCE_END.split(rest, maxsplit=1)[0]:
+            found.append(Span(match.start(), match.end() + len(sentence), sentence.strip()))
+    return found
+
+
+def offered(text: str, spans: Sequence[Span]) -> list[str]:
+    """The last span, with those before it that are listed beside it. One that it corrects is left out."""
+    if not spans or not spans[-1].text:
+        return []
+    gaps = [text[a.end : b.start].lower() for a, b in pairwise(spans)]
+    # One phrase repeated with three answers is a list too, whatever its words.
+    refrain = gaps[-1] if len(gaps) > 1 and gaps[-1] == gaps[-2] and len(gaps[-1]) < 40 else None
+    first = len(gaps)
+    while first and (gaps[first - 1] == refrain or _lists(gaps[first - 1])):
+        first -= 1
+    return [span.text for span in spans[first:] if span.text]
+
+
+def _lists(gap: str) -> bool:
+    words = set(re.findall(r"[a-z]{2,}", gap))
+    if words & (_CORRECTIONS | _CONCLUSIONS):
+        return False
+    if words <= _FILLERS:
+        return not re.search(r"[-+*/^] *\d|\d *[-+*/^]|^\W*[+*=]\W*$", gap)
+    return bool(_HEDGES.intersection(re.findall(r"[a-z]+", re.split(r"[.!?]\s", gap)[-1])[-5:]))
+
+
+def _blocks(text: str) -> list[Span]:
+    return [Span(*match.span(), match[1].strip()) for match in _BLOCK.finditer(text)]
+
+
+def _boxes(text: str) -> list[Span]:
+    boxes, position = [], 0
+    while match := _BOX.search(text, position):
+        if match[1]:
+            close = _closing_brace(text, match.end())
+            position, content = (len(text), "") if close is None else (close + 1, text[match.end() : close])
+        else:
+            position, content = match.end(), match[2].rstrip(".,")
+        boxes.append(Span(match.start(), position, content.strip()))
+    return boxes
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for match in _BRACE.finditer(text, start):
+        depth += (match[0] == "{") - (match[0] == "}")
+        if depth == 0:
+            return match.start()
+    return None
+
+
+def _is_answer_line(match: re.Match[str], text: str) -> bool:
+    """Tells GSM8K's `#### 12` from a Markdown heading."""
+    if _HEADING.match(match[1]):
+        return False
+    return not re.match(r"\W{0,3}[A-Za-z]{2}", match[1]) or not text[match.end() : match.end() + 100].strip()
