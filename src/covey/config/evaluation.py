@@ -14,6 +14,8 @@ class EvalConfig(Section):
     reward: RewardConfig | None = None
     """What gives the score. Unset: the first of `rewards`."""
     temperature: NonNegativeFloat = 0.0
-    """Zero is greedy."""
+    """Of the responses that give the score. Zero is greedy."""
+    samples: PositiveInt = 1
+    """Above 1, responses for pass@k and majority vote. Beside a greedy score they use `rollout.temperature`."""
     max_new_tokens: PositiveInt | None = None
     """Unset: as in `rollout`."""

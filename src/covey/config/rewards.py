@@ -1,10 +1,11 @@
 """The entries of `rewards`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import field_serializer, model_validator
+from pydantic import JsonValue, field_serializer, model_validator
 
 from covey.config.section import Section, anchor
 from covey.errors import UserError
@@ -18,6 +19,12 @@ class RewardConfig(Section):
     """A built-in name or `file.py:function`; from Python, also a function."""
     weight: float = 1.0
     """Its factor in the total reward."""
+    options: dict[str, JsonValue] = {}
+    """Keyword arguments for the function."""
+    label: str | None = None
+    """The name under which its scores are logged. Unset: that of the function."""
+    in_process: bool = False
+    """Run it in the trainer, with no deadline: for a function that holds a model or keeps state."""
 
     @model_validator(mode="before")
     @classmethod
@@ -35,14 +42,16 @@ class RewardConfig(Section):
 
     @field_serializer("name", when_used="json")
     def _store(self, name: str | Callable[..., Any]) -> str:
-        return name if isinstance(name, str) else IN_MEMORY + self.column
+        return name if isinstance(name, str) else IN_MEMORY + _function_name(name)
 
     @property
     def column(self) -> str:
         """The name under which its scores are logged."""
+        if self.label:
+            return self.label
         if isinstance(self.name, str):
             return self.name.rsplit(":", 1)[-1]
-        return str(getattr(self.name, "__name__", type(self.name).__name__))
+        return _function_name(self.name)
 
     def check_files(self) -> None:
         if (
@@ -51,3 +60,9 @@ class RewardConfig(Section):
             and not Path(file := self.name.rsplit(":", 1)[0]).is_file()
         ):
             raise UserError(f"rewards: there is no file {file}. Paths are relative to the current folder.")
+
+
+def _function_name(function: Any) -> str:
+    if isinstance(function, partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -2,68 +2,142 @@
 
 from __future__ import annotations
 
+import inspect
+import re
+import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from covey.config.rewards import RewardConfig
+from pydantic import TypeAdapter, ValidationError
+
+from covey.config.rewards import IN_MEMORY, RewardConfig
 from covey.config.schema import Config
 from covey.errors import UserError, suggest
 from covey.plugins import load_object
-from covey.rewards.base import Reward, Score
-from covey.rollouts import Group
+from covey.rewards.base import Reward
+from covey.rewards.built_in import BUILT_IN
+from covey.rewards.calling import invoke
+from covey.rewards.function import Context, FunctionReward, Remote
+from covey.rewards.pool import Workers
+from covey.rewards.signatures import Signature
+from covey.rollouts import Prompt
 
 if TYPE_CHECKING:
     from covey.policy import Policy
 
-TextReward = Callable[..., Sequence[float | None]]
+TextReward = Callable[..., Any]
 
-
-def math(completions: list[Any], answer: list[Any], **_: Any) -> list[float | None]:
-    from math_verify import parse, verify
-
-    texts = [text if isinstance(text, str) else text[-1]["content"] for text in completions]
-    golds = [str(gold).rpartition("####")[2] for gold in answer]
-    return [float(verify(parse(f"${gold}$"), parse(text))) for text, gold in zip(texts, golds, strict=True)]
-
-
-BUILT_IN: dict[str, TextReward] = {"math": math}
-
-
-class FunctionReward(Reward):
-    """A function in TRL's signature."""
-
-    def __init__(self, name: str, weight: float, function: TextReward) -> None:
-        super().__init__(name, weight)
-        self._function = function
-
-    def __call__(self, groups: Sequence[Group]) -> list[Sequence[Score]]:
-        return [self._score(group) for group in groups]
-
-    def _score(self, group: Group) -> Sequence[Score]:
-        prompt, size = group.prompt, len(group.rollouts)
-        chat = not isinstance(prompt.content, str)
-        return self._function(
-            prompts=[prompt.content] * size,
-            completions=[[{"role": "assistant", "content": r.text}] if chat else r.text for r in group.rollouts],
-            completion_ids=[rollout.response for rollout in group.rollouts],
-            **{key: [value] * size for key, value in prompt.row.items() if key != "prompt"},
-        )
+_THINK_PREFIX = re.compile(r"<think>\s*(?:</think>\s*)?$")
+_PREFIX_TOKENS = 24
 
 
 def find_function(entry: RewardConfig, own: dict[str, TextReward]) -> TextReward:
-    """`own` holds a recipe's rewards, which come before the built-in ones."""
-    known = BUILT_IN | own
-    if not isinstance(entry.name, str):
-        return entry.name
-    if ".py:" in entry.name:
-        function: TextReward = load_object(entry.name, "rewards")
-        return function
-    if entry.name not in known:
-        raise UserError(f"rewards: '{entry.name}' is not built in, nor file.py:function. {suggest(entry.name, known)}")
-    return known[entry.name]
+    """`own` holds a recipe's rewards, which come before the built-in ones. The entry's options are checked too."""
+    function = _find(entry.name, BUILT_IN | own)
+    _checked_options(entry, function)
+    return function
 
 
 def build_rewards(
-    entries: Sequence[RewardConfig], config: Config, policy: Policy, own: dict[str, TextReward]
+    entries: Sequence[RewardConfig],
+    config: Config,
+    policy: Policy,
+    own: dict[str, TextReward],
+    progress: Callable[[], tuple[int, int]] | None = None,
 ) -> list[Reward]:
-    return [FunctionReward(entry.column, entry.weight, find_function(entry, own)) for entry in entries]
+    """The rewards share one set of workers. `progress` gives the stage's finished steps and all its steps."""
+    settings = config.reward_workers
+    workers = Workers(settings.count, settings.timeout)
+    context = Context(partial(_further_columns, config, policy), progress)
+    rewards: list[Reward] = []
+    seen: Counter[str] = Counter()
+    for entry in entries:
+        function = _find(entry.name, BUILT_IN | own)
+        column = entry.column.strip("<>")
+        seen[column] += 1
+        name = column if seen[column] == 1 else f"{column}_{seen[column]}"
+        remote = None if entry.in_process or settings.count == 0 else Remote(workers, _pickled(entry, function))
+        rewards.append(FunctionReward(name, entry.weight, function, _checked_options(entry, function), remote, context))
+    return rewards
+
+
+def _find(name: str | TextReward, known: dict[str, TextReward]) -> TextReward:
+    if not isinstance(name, str):
+        return name
+    if name.startswith(IN_MEMORY):
+        raise UserError(
+            f"rewards: '{name.removeprefix(IN_MEMORY)}' was a function passed to covey.train, and a run cannot store "
+            "one. To resume, run that script again. To evaluate, set eval.reward to file.py:function or a built-in."
+        )
+    if ".py:" in name:
+        function: TextReward = load_object(name, "rewards")
+        return function
+    if name not in known:
+        raise UserError(f"rewards: '{name}' is not built in, nor file.py:function. {suggest(name, known)}")
+    return known[name]
+
+
+def _checked_options(entry: RewardConfig, function: TextReward) -> dict[str, Any]:
+    if inspect.isclass(function):
+        raise UserError(f"rewards: {entry.column} is a class. Give a function, or an instance that can be called.")
+    signature, options = Signature(entry.column, function), dict[str, Any](entry.options)
+    built_in = function in BUILT_IN.values()
+    valid = inspect.getfullargspec(function).kwonlyargs if built_in else signature.names
+    for key, value in options.items():
+        if key not in valid and not signature.takes_any:
+            mend = suggest(key, valid) if valid else "It takes none."
+            raise UserError(f"rewards: {entry.column} has no option '{key}'. {mend}")
+        if built_in:
+            try:
+                options[key] = TypeAdapter(function.__annotations__[key]).validate_python(value)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"]
+                raise UserError(f"rewards: the option {key} of {entry.column} is {value!r}. {problem}.") from None
+    # Passing the defaults keeps a column with an option's name from being taken for that option.
+    return (function.__kwdefaults__ or {}) | options if built_in else options
+
+
+def _further_columns(config: Config, policy: Policy, prompt: Prompt) -> dict[str, Any]:
+    ending = policy.tokenizer.decode([token for token in prompt.tokens[-_PREFIX_TOKENS:] if token >= 0])
+    opened = _THINK_PREFIX.search(ending)
+    return {
+        "think_prefix": opened[0] if opened else "",
+        "max_new_tokens": prompt.max_new_tokens or config.rollout.max_new_tokens,
+    }
+
+
+@dataclass(frozen=True)
+class _InFile:
+    """Unpickles as the object that `file.py:name` names, so that each worker runs the file for itself."""
+
+    reference: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_object, (self.reference, "rewards")
+
+
+def _pickled(entry: RewardConfig, function: TextReward) -> bytes:
+    import cloudpickle
+
+    target: Any = _InFile(entry.name) if isinstance(entry.name, str) and ".py:" in entry.name else function
+    home = sys.modules.get(getattr(getattr(target, "func", target), "__module__", None) or "")
+    with ExitStack() as stack:
+        # A worker cannot import a module that was loaded by its path, such as a user's recipe, so its code travels.
+        if home and not _importable(home.__name__) and home.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(home)
+            stack.callback(cloudpickle.unregister_pickle_by_value, home)
+        try:
+            return bytes(cloudpickle.dumps(partial(invoke, target)))
+        except Exception as error:
+            raise UserError(
+                f"rewards: {entry.column} cannot be sent to a worker process ({error}). Name it as file.py:function, "
+                "or set in_process: true on its entry."
+            ) from None
+
+
+def _importable(module: str) -> bool:
+    return any(finder.find_spec(module.partition(".")[0], None) for finder in sys.meta_path)

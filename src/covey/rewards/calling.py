@@ -1,0 +1,98 @@
+"""Calls a user's function and checks what it returns. This runs wherever the function does."""
+
+import json
+import random
+import reprlib
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from covey.rewards.base import Failure, Score
+
+
+@dataclass(frozen=True)
+class Call:
+    arguments: dict[str, Any]
+    size: int | None
+    """How many scores are due. None: one, and not in a list."""
+    loggers: tuple[str, ...] = ()
+    """Which of `log_extra` and `log_metric` the function takes."""
+    seed: int | None = None
+
+
+@dataclass
+class Scored:
+    scores: list[Score]
+    notes: list[dict[str, Any]] = field(default_factory=list)
+    """For each score, what the function logged beside it."""
+
+
+def invoke(function: Callable[..., Any], call: Call) -> Scored:
+    size = call.size or 1
+    notes: list[dict[str, Any]] = [{} for _ in range(size)]
+
+    def log_extra(column: str, values: list[Any]) -> None:
+        for note, value in zip(notes, values, strict=False):
+            note[str(column)] = _as_json(value)
+
+    loggers = {"log_extra": log_extra, "log_metric": lambda name, value: log_extra(name, [value] * size)}
+    if call.seed is not None:
+        _seed(call.seed)
+    result = function(**call.arguments, **{name: loggers[name] for name in call.loggers})
+    if isinstance(result, Coroutine):
+        result = _event_loop()(result)
+
+    results = [result] if call.size is None else _as_list(result)
+    if results is None or len(results) != size:
+        problem = Failure(f"returned {reprlib.repr(result)}, but must return a list of {size}: one for each completion")
+        return Scored([problem] * size, notes)
+    for note, item in zip(notes, results, strict=True):
+        if isinstance(item, Mapping):
+            note.update({str(key): _as_json(value) for key, value in item.items() if key != "score"})
+    return Scored([_as_score(item) for item in results], notes)
+
+
+def _as_list(result: Any) -> list[Any] | None:
+    if hasattr(result, "tolist"):
+        result = result.tolist()
+    return None if isinstance(result, str | bytes | Mapping) or not hasattr(result, "__iter__") else list(result)
+
+
+def _as_score(result: Any) -> Score:
+    value = result.get("score", result) if isinstance(result, Mapping) else result
+    if value is None or isinstance(value, Failure):
+        return value
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    return Failure(f"returned {reprlib.repr(result)}, which is not a number, None or a dict with a 'score'")
+
+
+def _as_json(value: Any) -> Any:
+    text = json.dumps(
+        value, skipkeys=True, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)
+    )
+    return json.loads(text, parse_constant=lambda _: None)
+
+
+def _seed(seed: int) -> None:
+    """A function that draws random numbers then gives the same scores whichever worker runs it."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+@cache
+def _event_loop() -> Callable[[Awaitable[Any]], Any]:
+    """One loop serves all calls, since clients bind to theirs. It has its own thread, as a notebook's loop is busy."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    loop, thread = asyncio.new_event_loop(), ThreadPoolExecutor(1)
+    return lambda awaitable: thread.submit(loop.run_until_complete, awaitable).result()
