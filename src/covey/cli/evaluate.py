@@ -1,0 +1,66 @@
+"""`covey eval`."""
+
+import json
+import os
+from typing import Annotated, Any
+
+import typer
+
+from covey.cli.app import ModelSource, Overrides, app
+from covey.report.console import printable
+
+
+@app.command("eval")
+def evaluate(
+    source: ModelSource,
+    overrides: Overrides = None,
+    samples: Annotated[
+        int | None, typer.Option("--samples", "-n", min=1, help="Responses a prompt, for pass@k and majority vote.")
+    ] = None,
+    compare: Annotated[bool, typer.Option(help="Also score a run's starting model, and pair the two.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a run or a model on data.eval, with the recipe's interventions."""
+    from covey.training.assessment import assess
+
+    row = assess(source, [*(overrides or []), *([f"eval.samples={samples}"] if samples else [])], compare)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    # JSON has no infinity, which is the end of an interval from one prompt.
+    row = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+    print(json.dumps(row) if as_json else printable(_report(row)))
+
+
+def _report(row: dict[str, Any]) -> str:
+    start, paired = row.pop("start", None), row.pop("comparison", None)
+    models = {"starting model": start, "trained model": row} if start else {"model": row}
+    names = [name for name in row if name not in ("low", "high") and not _is_bound(name, row)]
+    table = [["", *models], *([name, *(_cell(model, name) for model in models.values())] for name in names)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["   ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    if paired:
+        lines += [
+            "",
+            f"Change in score: {paired['difference']:+.3f}{_range(paired['low'], paired['high'], '+')}, "
+            f"p = {paired['p_value']:.2g}. "
+            f"Of {paired['n']} prompts, {paired['better']} rose and {paired['worse']} fell.",
+        ]
+    if row.get("low") is not None:
+        lines.append("Brackets hold 95% intervals over prompts.")
+    return "\n".join(lines)
+
+
+def _is_bound(name: str, row: dict[str, Any]) -> bool:
+    stem, _, end = name.rpartition("_")
+    return end in ("low", "high") and stem in row
+
+
+def _cell(row: dict[str, Any], name: str) -> str:
+    value, prefix = row.get(name), "" if name == "score" else f"{name}_"
+    if not isinstance(value, float):
+        return "none" if value is None else str(value)
+    return f"{value:.3f}{_range(row.get(f'{prefix}low'), row.get(f'{prefix}high'))}"
+
+
+def _range(low: float | None, high: float | None, sign: str = "") -> str:
+    return "" if low is None or high is None else f" [{low:{sign}.3f}, {high:{sign}.3f}]"
