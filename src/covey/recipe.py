@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, fina
 from covey.config.schema import Config
 from covey.errors import UserError
 from covey.rewards.registry import find_function
+from covey.sampling.tools import find_tool
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +29,8 @@ class Recipe(Generic[C]):
     """
 
     config_type: ClassVar[type[Config]] = Config
+    needs_native_sampler: ClassVar[str | None] = None
+    """What the recipe does that vLLM cannot, as a clause such as "splices embeddings"."""
 
     def policy(self, config: C, device: torch.device) -> Policy:
         """The starting policy, with the recipe's interventions."""
@@ -38,7 +41,16 @@ class Recipe(Generic[C]):
     @final
     def build(self, config: C, device: torch.device) -> Policy:
         """`policy`, with what the core adds for every recipe."""
-        return self.policy(config, device)
+        tool, policy = self.tool(config), self.policy(config, device)
+        if tool is None:
+            return policy
+        from covey.sampling.turns import Turns
+
+        return policy.intervene(Turns(tool, config.turns, config.data, policy))
+
+    def tool(self, config: C) -> Callable[..., Any] | None:
+        """The function that answers the model's turns, or None if an episode is one turn. It must be cheap to get."""
+        return find_tool(config.turns)
 
     def task(self, config: C, policy: Policy, split: Literal["train", "eval"]) -> Task | None:
         """The prompts of one split, or None if there are none."""
@@ -71,6 +83,7 @@ class Recipe(Generic[C]):
         config.check_trainable()
         for entry in [*config.rewards, *filter(None, [config.eval.reward])]:
             find_function(entry, self.text_rewards(config))
+        self.tool(config)
 
     def prepare(self, config: C, device: torch.device) -> None:
         """Builds files that the run needs. One rank calls it, at every start, before the policy is made."""
