@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class Turns(Intervention):
     def __init__(self, tool: Tool, config: TurnsConfig, data: DataConfig, policy: Policy) -> None:
         super().__init__()
         # A closure is shared, not copied, when the policy is: a tool may hold an index, a lock or a connection.
-        self._make_caller = lambda: Caller(tool, config)
+        self._make_caller: Callable[[], Caller] = lambda: Caller(tool, config)
         self._config, self._tokenizer, self._stop_ids = config, policy.tokenizer, policy.stop_ids
         self._before, self._after = map(self._encode, _separators(policy.tokenizer, config, data))
         self._tail = max((len(stop.encode()) for stop in config.stop), default=0)
