@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+VLLM_BIN ?= .venv-vllm/bin
+
+.PHONY: demo test lint bench gpu-check test-nodes test-slurm test-vllm
 
 demo: .venv/.installed
 	$(BIN)/covey demo $(ARGS)
@@ -16,6 +18,20 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu-check: .venv/.installed
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+test-nodes: .venv/.installed-dev
+	COVEY_TEST_NODES=1 $(BIN)/pytest -q tests/launchers/test_nodes.py
+
+# Starts a private one-node cluster on loopback. It needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
+test-slurm: .venv/.installed-dev
+	COVEY_TEST_SLURM=1 $(BIN)/pytest -q tests/launchers/test_real_slurm.py
+
+# vLLM pins its own PyTorch, so it has its own environment: docs/scaling.md says how to make one.
+test-vllm:
+	COVEY_TEST_VLLM=1 PYTHONPATH=src $(VLLM_BIN)/python -m pytest -q tests/sampling/test_real_vllm.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

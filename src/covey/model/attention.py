@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -13,8 +13,10 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from covey.model import cuda
 from covey.model.kernels import attend
 from covey.model.pack import Pack
+from covey.rollouts import Prompt, Rollout
 
 IMPLEMENTATION = "covey"
 _UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi", "head_mask")
@@ -73,6 +75,8 @@ class PackAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if window is not None and window >= self._depth:
             window = None
+        if query.is_cuda and query.dtype.itemsize == 2 and has_varlen_kernel(query, key, value, window):
+            return self.runs(query, key, value, scale, window)
         if query.device.type != "cpu" or window is not None or query.shape[-1] != value.shape[-1]:
             return self.by_span(query, key, value, scale, window)
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
@@ -93,6 +97,11 @@ class PackAttention:
                 scaled_dot_product_attention(query[:, :, queries], *seen, mask, scale=scale, enable_gqa=True)
             )
         return torch.cat(outputs, 2).transpose(1, 2)
+
+    @cached_property
+    def runs(self) -> cuda.Runs:
+        """`by_span` as one call of a CUDA kernel."""
+        return cuda.Runs([stop - start for start, stop, _ in self._paths], [path for _, _, path in self._paths])
 
     def _contexts(self, window: int | None) -> Iterator[tuple[slice, Tensor]]:
         """Runs of queries, each with the positions that it may see. A window's mask stays a narrow band."""
@@ -128,6 +137,26 @@ class PackAttention:
             own.append(_Block(slice(start, span.stop), slice(start, span.stop), True, count))
         parents = [span for span in self._pack.spans if span.reach > span.stop]
         return own + [_Block(slice(span.stop, span.reach), slice(span.start, span.stop), False) for span in parents]
+
+
+def has_varlen_kernel(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> bool:
+    case = query.device, query.shape[1], key.shape[1], key.shape[3], value.shape[3], bool(window)
+    compare = partial(_compare_varlen, (query, key, value), 7 if window else None)
+    return cuda.trusted("CUDA's variable-length attention", case, query.dtype, compare)
+
+
+@torch.enable_grad()
+def _compare_varlen(like: tuple[Tensor, ...], window: int | None) -> tuple[list[Tensor], list[Tensor]]:
+    """Outputs and gradients, on two prompts that begin alike and have replies of unequal lengths."""
+    replies = [Rollout.given([0] * length) for length in (4, 150, 21)]
+    pack = Pack([(Prompt("", [0] * 9 + [n] * (70 * n)), replies) for n in (1, 2)], like[0].device)
+    attention, results = PackAttention(pack), []
+    inputs = [cuda.noise_like(tensor, 1, len(pack), seed).requires_grad_() for seed, tensor in enumerate(like)]
+    query, key, value = inputs
+    for attend_by in (attention.runs, attention.by_span):
+        output = attend_by(query, key, value, 0.1, window)
+        results.append([output, *torch.autograd.grad(output.float().square().sum(), inputs)])
+    return results[0], results[1]
 
 
 class _BlockAttention(torch.autograd.Function):

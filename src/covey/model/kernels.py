@@ -3,8 +3,12 @@
 Queries are [B, heads, Q, D]; keys and values are [B, key heads, K, D], where key heads divide heads.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
+
+from covey.model import cuda
 
 MASKED = -1e30
 """A finite stand-in for −∞: a fully masked row then gets no weight in a merge, where −∞ would give NaN."""
@@ -19,6 +23,8 @@ def attend(
             query, key, value, is_causal=causal, attn_mask=bias, scale=scale
         )
         return output, lse
+    if query.is_cuda and not causal and has_efficient_kernel(query, key, value):
+        return cuda.attend_efficiently(query, key, value, scale, bias)
     return attend_densely(query, key, value, scale, causal, bias)
 
 
@@ -46,6 +52,23 @@ def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> Tensor
 
 def to_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, MASKED)
+
+
+def has_efficient_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if query.shape[1] != key.shape[1]:
+        return False
+    case = query.device, key.shape[1], key.shape[3], value.shape[3]
+    return cuda.trusted("CUDA's decoding attention", case, query.dtype, partial(_compare_efficient, key, value))
+
+
+def _compare_efficient(key: Tensor, value: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """As decoding calls it: on slices of a cache, with no bias, a bias for each row, and one for each query."""
+    query = cuda.noise_like(key, 3, 5, 0)
+    key, value = cuda.noise_like(key, 4, 50, 1)[:3, :, :37], cuda.noise_like(value, 4, 50, 2)[:3, :, :37]
+    bias = to_bias(torch.arange(37) < torch.arange(15).view(3, 1, 5, 1) * 2 + 3, key.dtype).to(key.device)
+    biases = None, bias[:, :, :1], bias
+    ours = [part for bias in biases for part in cuda.attend_efficiently(query, key, value, 0.1, bias)]
+    return ours, [part for bias in biases for part in attend_densely(query, key, value, 0.1, bias=bias)]
 
 
 def _has_cpu_kernel(query: Tensor, value: Tensor) -> bool:

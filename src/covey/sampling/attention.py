@@ -68,6 +68,19 @@ class Extend:
         return torch.cat(outputs, 1)
 
 
+class FixedExtend:
+    """One position for each of the first slots, in shapes that its contents cannot change, as a CUDA graph needs."""
+
+    def __init__(self, cache: SharedCache, places: Tensor, grid: tuple[int, int], width: int) -> None:
+        self._cache, self._layer = cache, count()
+        self._step = _FixedStep(places, grid, width, cache.prompt_store.capacity)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        layer = next(self._layer)
+        shared, own = self._cache.prompt_store.layers[layer], self._cache.row_store.layer(layer, key, value)
+        return self._step.attend(query, key, value, shared, own, scale, window)
+
+
 class _Step:
     """One position for each of M rows, in slot order.
 
@@ -138,3 +151,16 @@ class _Step:
             visible = (before > 0) & (before + self._lengths[:, None] < window) if window else before > 0
             shared = to_bias(visible, dtype)[self._shared_grid].repeat_interleave(fold, 1)[:, None]
         return own, shared
+
+
+class _FixedStep(_Step):
+    """`places` is [4, slots]: each row's length, its prompt's slot, its place in the group and its prompt's length."""
+
+    def __init__(self, places: Tensor, grid: tuple[int, int], own_width: int, shared_width: int) -> None:
+        self._lengths, self._groups, self._members, self._prompt_lengths = places
+        self._slots = self._own_grid = torch.arange(places.shape[1], device=places.device)
+        self._shared_grid = places.new_zeros(grid).index_put_((self._groups, self._members), self._slots)
+        self._own_width, self._shared_width = own_width, shared_width
+        self._own_even = self._shared_even = False
+        self._dense = True
+        self._biases = {}

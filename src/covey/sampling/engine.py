@@ -20,6 +20,7 @@ from covey.model.pack import Pack
 from covey.rollouts import Group, Prompt
 from covey.sampling.cache import SharedCache, Store
 from covey.sampling.draw import draw
+from covey.sampling.graphs import GraphedSession
 from covey.sampling.plain import PlainSession
 from covey.sampling.prepack import prepacked
 from covey.sampling.row import Feed, Row
@@ -44,6 +45,10 @@ def sample(policy: Policy, prompts: Sequence[Prompt], settings: RolloutConfig, s
             engine = _Engine(policy, families, settings)
             stack.enter_context(prepacked(policy.network))
             engine.run()
+    return as_groups(policy, families)
+
+
+def as_groups(policy: Policy, families: list[list[Row]]) -> list[Group]:
     groups = [Group(rows[0].prompt, [row.rollout for row in rows], index) for index, rows in enumerate(families)]
     for group in groups:
         for rollout in group.rollouts:
@@ -81,7 +86,7 @@ class _Engine:
         self._session: Session = PlainSession(policy.network)
         if policy.network.fast:
             cache = SharedCache(Store(self._most_prompts, prompt_length), Store(self._most_rows, limit))
-            self._session = FastSession(policy.network, cache)
+            self._session = (GraphedSession if self._device.type == "cuda" else FastSession)(policy.network, cache)
         self._first_logits: dict[Row, Tensor] = {}
 
     def run(self) -> None:

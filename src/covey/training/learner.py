@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,11 @@ from covey.rollouts import Group, Prompt, Rollout
 from covey.training.weights import Weights
 from covey.training.world import World
 
+if TYPE_CHECKING:
+    from covey.recipe import Recipe
+    from covey.sampling.vllm.sampler import VllmSampler
+    from covey.training.sharding import Shards
+
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 _FILLER: Family = (Prompt("filler", [0]), [Rollout.given([0])])
 
@@ -28,31 +34,57 @@ _FILLER: Family = (Prompt("filler", [0]), [Rollout.given([0])])
 class Learner:
     """Every rank must call each method together, since under sharding each one communicates."""
 
-    def __init__(self, policy: Policy, config: Config, world: World) -> None:
-        self.policy, self.world = policy, world
+    def __init__(self, policy: Policy, config: Config, world: World, shards: Shards | None = None) -> None:
+        """`shards` is given if `policy` is sharded already."""
+        self.policy, self.world, self._config = policy, world, config
         dtype = compute_dtype(config.model.dtype, world.device)
-        self._replica = None
-        if config.parallel.sharding != "none" and world.size > 1:
-            from covey.training.sharding import shard
+        if shards is None and _wants_shards(config, world):
+            from covey.training.sharding import Shards, make_mesh
 
-            self._replica = shard(policy, world, dtype)
-        self.weights = Weights(policy, dtype)
+            shards = Shards(policy, config.parallel, make_mesh(config.parallel, world), world.device, dtype)
+        if shards:
+            shards.settle()
+        self._shards = shards
+        self._vllm: VllmSampler | None = None
+        self.weights = Weights(policy, dtype, config.parallel)
         setting = config.model.gradient_checkpointing
         for network in (module for module in policy.modules() if isinstance(module, Network)):
             network.checkpoint_above = (
                 self._tokens_that_fit(network) if setting == "auto" else 0 if setting else math.inf
             )
 
+    @classmethod
+    def build(cls, recipe: Recipe[Any], config: Config, world: World) -> Learner:
+        """Loads the recipe's policy. A sharded one reaches the GPUs a layer at a time."""
+        if not _wants_shards(config, world):
+            return cls(recipe.build(config, world.device), config, world)
+        from covey.training.sharding import Shards, in_turns, make_mesh
+
+        mesh, dtype = make_mesh(config.parallel, world), compute_dtype(config.model.dtype, world.device)
+        model = config.model.model_copy(update={"dtype": str(dtype).removeprefix("torch.")})
+        settled = config.model_copy(update={"model": model})
+        # Loading probes the model, and FlashAttention runs only on a GPU.
+        device = world.device if "flash" in (model.attention or "") else torch.device("cpu")
+        shards = in_turns(
+            world, lambda: Shards(recipe.build(settled, device), config.parallel, mesh, world.device, dtype)
+        )
+        return cls(shards.policy, config, world, shards)
+
     @property
     def sharded(self) -> bool:
-        return self._replica is not None
+        return self._shards is not None
 
     def enter_stage(self, name: str) -> None:
-        for policy in (self.policy, *([self._replica.policy] if self._replica else [])):
+        for policy in (self.policy, *([self._shards.replica.policy] if self._shards else [])):
             policy.enter_stage(name)
 
     def sample(self, prompts: Sequence[Prompt], settings: RolloutConfig, seed: int = 0) -> list[Group]:
-        with self._whole(self.weights.dtype) as policy:
+        if self._config.vllm.enabled:
+            from covey.sampling.vllm.sampler import VllmSampler
+
+            self._vllm = self._vllm or VllmSampler(self.policy, self._config, self.world, self.weights.dtype)
+            return self._vllm.sample(prompts, settings, seed)
+        with self._shards.replica.filled(self.weights.dtype) if self._shards else nullcontext(self.policy) as policy:
             return policy.sample(prompts, settings, seed)
 
     def packs(self, families: Sequence[Family], tokens: int | None = None) -> Iterator[tuple[Pack, bool]]:
@@ -81,8 +113,7 @@ class Learner:
         return scored
 
     def backward(self, loss: Tensor) -> None:
-        # FSDP2 averages over ranks, but each loss is already its share of the whole update's.
-        (loss * self.world.size if self.sharded else loss).backward()
+        self._shards.backward(loss) if self._shards else loss.backward()
 
     def finish_gradients(self) -> None:
         """Afterwards every trained master holds the gradient of the whole update."""
@@ -96,12 +127,13 @@ class Learner:
 
     def save(self, folder: Path) -> None:
         """Writes the policy, at full precision, from the first rank."""
-        with self.weights.at_full_precision(), self._whole(None) as policy:
+        gathered = self._shards.replica.filled(place=self._on_first_host) if self._shards else nullcontext(self.policy)
+        with self.weights.at_full_precision(), gathered as policy:
             if self.world.is_main:
                 policy.save(folder)
 
-    def _whole(self, dtype: torch.dtype | None) -> AbstractContextManager[Policy]:
-        return self._replica.filled(dtype) if self._replica else nullcontext(self.policy)
+    def _on_first_host(self, weight: Tensor) -> Tensor:
+        return weight.cpu() if self.world.is_main else weight.new_empty(0)
 
     def _tokens_that_fit(self, network: Network) -> float:
         """How many positions' activations fit beside weights, gradients and optimiser state."""
@@ -109,5 +141,12 @@ class Learner:
         inner = getattr(network.config, "intermediate_size", None)
         per_token = max(1, len(network.layers)) * (14 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
         state = sum(w.numel() * (itemsize + 16 * w.requires_grad) for w in self.policy.parameters())
-        free = 0.7 * memory_bytes(self.world.device) - state / (self.world.size if self.sharded else 1)
+        free = 0.7 * memory_bytes(self.world.device) - state / (self._shards.count if self._shards else 1)
+        if self._shards and self._config.parallel.sharding == "zero2":
+            free -= itemsize * sum(w.numel() for w in self.policy.parameters())
         return float(free / (per_token * itemsize))
+
+
+def _wants_shards(config: Config, world: World) -> bool:
+    offloads = "weights" in config.parallel.offload and world.device.type != "cpu"
+    return config.parallel.sharding != "none" and (world.size > 1 or offloads)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from covey.config.parallel import ParallelConfig
+
 
 class Weights:
     """The weights that a run trains, in any of its stages. An update of 1e-6 vanishes in bfloat16, so masters take it.
@@ -17,8 +19,8 @@ class Weights:
     Where the policy computes in float32, or FSDP2 does the casting, a master is the policy's own parameter.
     """
 
-    def __init__(self, policy: nn.Module, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, policy: nn.Module, dtype: torch.dtype, layout: ParallelConfig | None = None) -> None:
+        self.dtype, self.layout = dtype, layout or ParallelConfig()
         self.live = {name: weight for name, weight in policy.named_parameters() if weight.requires_grad}
         self.masters = dict(self.live)
         # Transformers names the few weights, such as some routers', that must stay in float32.
@@ -44,7 +46,11 @@ class Weights:
 
     def snapshot(self, dtype: torch.dtype | None = None) -> Snapshot:
         """A copy of what the current stage trains, by default in the compute type. Frozen weights are not copied."""
-        copies = {name: master.detach().to(dtype or self.dtype, copy=True) for name, master in self.unfrozen().items()}
+        offloaded = "reference" in self.layout.offload
+        copies = {
+            name: master.detach().to("cpu" if offloaded else master.device, dtype or self.dtype, copy=True)
+            for name, master in self.unfrozen().items()
+        }
         return Snapshot(self, copies)
 
     def at_full_precision(self) -> AbstractContextManager[None]:
@@ -71,15 +77,28 @@ class Snapshot:
     def applied(self) -> AbstractContextManager[None]:
         live = self._weights.live
         return self._weights.replaced(
-            {name: t.to(live[name].device, live[name].dtype) for name, t in self.tensors.items()}
+            {name: t if isinstance(t, DTensor) else t.to(live[name]) for name, t in self.tensors.items()}
         )
 
     @torch.no_grad()
     def follow(self, rate: float = 1.0) -> None:
         """Moves this share of the way to the masters. A small rate needs a float32 snapshot."""
         for name, tensor in self.tensors.items():
-            master = self._weights.masters[name].detach().to(tensor.device, tensor.dtype)
-            tensor.copy_(master) if rate == 1 else tensor.lerp_(master, rate)
+            own = local(tensor)
+            master = local(self._weights.masters[name]).to(own)
+            own.copy_(master) if rate == 1 else own.lerp_(master, rate)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part that this rank holds, as a view."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(weight: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """All of a weight. If it is sharded, every rank must ask together."""
+    part = weight.detach().to(device, dtype if dtype and weight.is_floating_point() else weight.dtype)
+    return part.full_tensor() if isinstance(part, DTensor) else part
 
 
 def _pass_gradient(master: Tensor, weight: Tensor) -> None:
@@ -92,8 +111,8 @@ def _pass_gradient(master: Tensor, weight: Tensor) -> None:
 def _swap(weight: nn.Parameter, tensor: Tensor) -> Tensor:
     if isinstance(weight, DTensor):
         # FSDP2 keeps its own view of each shard, so the values must move and not the pointer.
-        old = weight.detach().clone()
-        weight.detach().copy_(tensor)
+        old = local(weight).to(tensor.device, copy=True)
+        local(weight).copy_(local(tensor))
     else:
         old, weight.data = weight.data, tensor
     return old

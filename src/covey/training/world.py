@@ -6,17 +6,21 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from covey.errors import RunError, UserError
+from covey.errors import Interrupted, RunError, UserError
+from covey.training.watch import Watch
 
 T = TypeVar("T")
 
 _BUCKET_ELEMENTS = 1 << 24
+_PATIENCE = timedelta(hours=6)
+"""One rank may prepare data for hours while the others wait. Finding dead ranks is the `Watch`'s job."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class World:
     def sum(self, *values: float) -> list[float]:
         if self.size == 1:
             return list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        totals = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(totals)
         return totals.tolist()
 
@@ -96,15 +100,39 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
+def local_ranks() -> tuple[int, int]:
+    """This rank's place on its node, and how many ranks the node has."""
+    return int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def backends(device: torch.device) -> str:
+    """Objects, sums and offloaded tensors travel by Gloo, even between GPUs."""
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
 @contextmanager
-def joined() -> Iterator[World]:
-    """The world that `torchrun` describes in the environment, or this process alone."""
+def joined(rendezvous: str = "env://") -> Iterator[World]:
+    """The world that a launcher describes in the environment, or this process alone."""
     device = local_device()
     if device.type == "cuda":
+        if (ranks := local_ranks()[1]) > (gpus := torch.cuda.device_count()):
+            raise UserError(f"parallel.processes: {ranks} ranks need a GPU each, but this node shows {gpus}. Lower it.")
         torch.cuda.set_device(device)
-    ours = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
-    if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield World(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World(device)
-    if ours:
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    if size == 1 or dist.is_initialized():
+        yield World(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else World(device)
+        return
+    rank = int(os.environ["RANK"])
+    dist.init_process_group(backends(device), rendezvous, _PATIENCE, size, rank)
+    watch = Watch()
+    try:
+        yield World(device, rank, size)
+    except Interrupted:  # All ranks raise it together.
+        watch.leave()
         dist.destroy_process_group()
+        raise
+    except BaseException as error:
+        watch.fail(error)
+        raise
+    watch.leave()
+    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Starting ranks and Slurm jobs, and reading other trainers' launch files."""

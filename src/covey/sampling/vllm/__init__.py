@@ -1,0 +1,1 @@
+"""vLLM as the sampler. Nothing here imports it before an engine starts."""

@@ -1,0 +1,141 @@
+"""Samples through vLLM, under the same interventions and with the same record as the native sampler."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import ExitStack
+from itertools import count
+
+import torch
+
+from covey.config.rollout import RolloutConfig
+from covey.config.schema import Config
+from covey.errors import RunError, UserError
+from covey.policy import Policy
+from covey.rollouts import Group, Prompt
+from covey.sampling.engine import as_groups, make_rows
+from covey.sampling.row import Row
+from covey.sampling.vllm.export import exported
+from covey.sampling.vllm.limits import USE_NATIVE
+from covey.sampling.vllm.prompts import Opening, openings
+from covey.sampling.vllm.server import Orders, Request, Server
+from covey.training.world import World
+
+_BANNED = -100.0
+"""The strongest bias that vLLM takes."""
+_IDLE_SECONDS = 0.01
+
+
+class VllmSampler:
+    def __init__(self, policy: Policy, config: Config, world: World, dtype: torch.dtype) -> None:
+        self.policy, self._world, self._dtype = policy, world, dtype
+        self.server = Server(policy.network, config, world, dtype)
+        self._numbers = count()
+
+    @torch.no_grad()
+    def sample(self, prompts: Sequence[Prompt], settings: RolloutConfig, seed: int = 0) -> list[Group]:
+        """Sends the policy's weights first, so it never samples from older ones. Every rank must call it together."""
+        policy, device = self.policy, self._world.device
+        families = [make_rows(policy.network, prompt, settings, seed) for prompt in prompts]
+        starts = openings(policy, prompts, device)
+        with ExitStack() as stack:
+            stack.enter_context(self.server.serving(exported(policy.network.stock, device, self._dtype)))
+            for intervention in policy.interventions:
+                stack.enter_context(intervention.sampling())
+            rows = {row: start for rows, start in zip(families, starts, strict=True) for row in rows}
+            _Batch(self, rows, settings).run()
+        return as_groups(policy, families)
+
+    def new_id(self) -> str:
+        return f"{self._world.rank}-{next(self._numbers)}"
+
+
+class _Batch:
+    """A row's request runs until an intervention adds to the row. A new one then goes on from the prefix cache."""
+
+    def __init__(self, sampler: VllmSampler, rows: dict[Row, Opening], settings: RolloutConfig) -> None:
+        self._sampler, self._policy, self._server = sampler, sampler.policy, sampler.server
+        self._live, self._settings = rows, settings
+        self._requests: dict[Row, str] = {}
+        self._rows: dict[str, Row] = {}
+
+    def run(self) -> None:
+        due = list(self._live)
+        while self._server.obey(self._steer(due)):
+            due = [*self._draw(), *self._woken()]
+
+    def _steer(self, rows: list[Row]) -> Orders:
+        for intervention in self._policy.interventions:
+            intervention.steer([row for row in rows if row.waiting is None])
+        orders = Orders()
+        for row in rows:
+            row.enforce_limits()
+            goes_on = not row.done and row.waiting is None
+            feed = row.take_feed()
+            if feed.vectors or feed.edits:
+                raise UserError(f"vllm.enabled: an intervention splices or edits, which vLLM cannot do. {USE_NATIVE}")
+            if row in self._requests and (not goes_on or feed.restart or len(feed.tokens) > 1):
+                orders.abort.append(self._forget(row))
+            if goes_on and row not in self._requests:
+                orders.start.append(self._request(row))
+            if row.done:
+                del self._live[row]
+        orders.busy = bool(self._live)
+        return orders
+
+    def _request(self, row: Row) -> Request:
+        settings, response = self._settings, row.rollout.response
+        length = len(row.prompt.tokens) + len(response)
+        if length >= self._server.context_length:
+            raise UserError(
+                f"vllm.memory_share: prompt {row.prompt.id} and its response outgrow the "
+                f"{self._server.context_length:,} tokens that vLLM has room for. Raise it, or shorten them."
+            )
+        most = min(row.limit - row.length, self._server.context_length - length)
+        sampling = {
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "top_k": settings.top_k,
+            "max_tokens": most,
+            "min_tokens": min(most, max(0, settings.min_new_tokens - row.length)),
+            "stop_token_ids": list(self._policy.stop_ids),
+            "ignore_eos": True,
+            "logit_bias": dict.fromkeys(self._policy.banned_ids, _BANNED) or None,
+            "seed": row.rng.getrandbits(63),
+        }
+        name = self._requests[row] = self._sampler.new_id()
+        self._rows[name] = row
+        return Request(name, self._live[row](response), length, sampling)
+
+    def _draw(self) -> list[Row]:
+        rows = []
+        for drawn in self._server.step():
+            if (row := self._rows.get(drawn.request)) is None:
+                continue
+            if not math.isfinite(drawn.logprob):
+                raise RunError("vLLM's logits are not finite. If training made them so, lower train.lr.")
+            if row.length < self._settings.min_new_tokens:
+                row.rollout.stoppable_from = len(row.rollout.tokens) + 1
+            row.accept(drawn.token, drawn.logprob)
+            if drawn.token in self._policy.stop_ids:
+                row.finish()
+            if drawn.last:
+                self._forget(row)
+            rows.append(row)
+        return rows
+
+    def _woken(self) -> list[Row]:
+        waiting = {row: row.waiting for row in self._live if row.waiting is not None}
+        if waiting and len(waiting) == len(self._live):
+            wait(waiting.values(), _IDLE_SECONDS, FIRST_COMPLETED)
+        woken = [row for row, future in waiting.items() if future.done()]
+        for row in woken:
+            row.waiting = None
+        return woken
+
+    def _forget(self, row: Row) -> str:
+        name = self._requests.pop(row)
+        del self._rows[name]
+        return name

@@ -1,0 +1,85 @@
+"""A private one-node Slurm on loopback. It needs root and Slurm's daemons: `make test-slurm`."""
+
+import os
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.launchers import jobs
+
+pytestmark = pytest.mark.skipif(not os.environ.get("COVEY_TEST_SLURM"), reason="run by make test-slurm")
+
+CONFIG = """\
+ClusterName=covey
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+NodeName={host} NodeAddr=127.0.0.1 CPUs=1
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder.chmod(0o755)
+        with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+            ports = [probe.getsockname()[1] for probe in (first, second)]
+        host = socket.gethostname().partition(".")[0]
+        (folder / "slurm.conf").write_text(CONFIG.format(host=host, ports=ports, folder=folder))
+        monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+
+        def start(*command):
+            stack.callback(stack.enter_context(subprocess.Popen(command)).terminate)
+
+        subprocess.run(["mungekey", "--create", f"--keyfile={folder}/munge.key"], check=True)
+        files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
+        start("munged", "--foreground", f"--socket={folder}/munge.socket", *files)
+        jobs.wait_for((folder / "munge.socket").exists, 30)
+        start("slurmctld", "-D")
+        start("slurmd", "-D")
+        jobs.wait_for(lambda: "idle" in ask("sinfo"), 60)
+        stack.callback(ask, "scancel", "--partition=all")
+        yield
+
+
+def test_a_signalled_job_requeues_and_ends_with_the_weights_of_an_uninterrupted_run(cluster, cli, tiny_run, tmp_path):
+    name = 'it\'s a "job" $(true) #1 \\'
+    config = jobs.write_job(tiny_run, tmp_path, slurm={"job_name": name, "time": "1:00:00"})
+    status, output, _ = cli("submit", config)
+    job = output.strip()
+    log = tmp_path / f"run/slurm/{job}.log"
+
+    def shows(state):
+        return lambda: f"JobState={state}" in ask("scontrol", "show", "job", job)
+
+    assert status == 0
+    assert ask("squeue", "--noheader", "--format=%j") == f"{name}\n"
+    jobs.wait_for((tmp_path / "held").exists)
+    ask("scancel", "--batch", "--signal=USR1", job)
+    jobs.wait_for(lambda: "Stopping after this step" in log.read_text(), 30)
+    (tmp_path / "hold").unlink()
+    jobs.wait_for(shows("PENDING"))
+    ask("scontrol", "update", f"JobId={job}", "StartTime=now")  # A requeued job otherwise waits two minutes.
+    jobs.wait_for(shows("COMPLETED"), 240)
+
+    assert "Restarts=1" in ask("scontrol", "show", "job", job)
+    assert "Resuming from step 2." in log.read_text()
+    jobs.assert_equals_an_uninterrupted_run(tmp_path, 0)

@@ -1,0 +1,109 @@
+"""The logic around CUDA's kernels and graphs, on a CPU, with each kernel replaced by its definition."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from benchmarks import gpu_check
+from covey.model import cuda
+from covey.model.attention import has_varlen_kernel
+from covey.model.kernels import attend_densely, has_efficient_kernel, to_bias
+from covey.sampling import engine
+from covey.sampling.graphs import GraphedSession
+from covey.sampling.interventions import Intervention
+from tests import tiny
+
+QUERY, KEY = torch.zeros(1, 4, 1, 8), torch.zeros(1, 2, 1, 8)
+
+
+@pytest.fixture(autouse=True)
+def no_verdicts(monkeypatch):
+    monkeypatch.setattr(cuda, "_verdicts", {})
+
+
+def varlen(query, key, value, query_bounds, key_bounds, *longest, scale, window_size, enable_gqa, aligned=True):
+    """FlashAttention's rule: a run's last query lines up with its last key."""
+    outputs = []
+    for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        parts = [t[a:b].transpose(0, 1)[None] for t, (a, b) in ((query, queries), (key, keys), (value, keys))]
+        count, length = parts[0].shape[2], parts[1].shape[2]
+        back = torch.arange(count)[:, None] + aligned * (length - count) - torch.arange(length)
+        visible = (back >= 0) & (back <= window_size[0] if window_size[0] >= 0 else True)
+        outputs.append(attend_densely(*parts, scale, bias=to_bias(visible, query.dtype))[0][0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_variable_length_attention_is_trusted_when_its_kernel_keeps_the_rule(monkeypatch, window):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
+
+    assert has_varlen_kernel(QUERY, KEY, KEY, window)
+
+
+def test_a_kernel_with_other_numbers_is_dropped_with_one_log_line(monkeypatch, caplog):
+    monkeypatch.setattr(
+        "torch.nn.attention.varlen.varlen_attn", lambda *a, **k: varlen(*a, **k, enable_gqa=True, aligned=False)
+    )
+
+    assert not has_varlen_kernel(QUERY, KEY, KEY, None)
+    assert not has_varlen_kernel(QUERY, KEY, KEY, None)
+    assert caplog.text.count("its result is off by") == 1
+
+
+def test_a_kernel_that_the_device_lacks_is_dropped(caplog):
+    assert not has_efficient_kernel(KEY, KEY, KEY)
+    assert "it fails (NotImplementedError" in caplog.text
+
+
+def test_decoding_attention_gets_an_aligned_bias_and_drops_the_kernels_padding(monkeypatch):
+    def efficient(query, key, value, bias, with_lse, scale):
+        assert bias is None or (bias.shape[:3] == query.shape[:3] and all(s % 16 == 0 for s in bias.stride()[:3]))
+        output, lse = attend_densely(query, key, value, scale, bias=bias)
+        return output, torch.nn.functional.pad(lse, (0, -lse.shape[-1] % 32)), None, None
+
+    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_efficient_attention", efficient)
+
+    assert has_efficient_kernel(KEY, KEY, KEY)
+
+
+class Interrupting(Intervention):
+    def steer(self, rows):
+        for row in rows:
+            if row.length == 3 + int(row.prompt.id):
+                row.force([7] * 20, counted=False)
+
+
+def sample_with(monkeypatch, record, family="llama"):
+    """Groups from the usual session and from the graphed one, and the latter."""
+    policy = tiny.make_policy(family, stop_ids=range(20)).intervene(Interrupting())
+    settings, sessions = tiny.settings(max_rows=7), []
+    expected = policy.sample(tiny.make_prompts(), settings)
+    monkeypatch.setattr(GraphedSession, "record", record)
+    monkeypatch.setattr(engine, "FastSession", lambda *a: sessions.append(GraphedSession(*a)) or sessions[0])
+    for group, same in zip(policy.sample(tiny.make_prompts(), settings), expected, strict=True):
+        for rollout, twin in zip(group.rollouts, same.rollouts, strict=True):
+            assert rollout.tokens == twin.tokens
+            assert rollout.logprobs == pytest.approx(twin.logprobs, abs=1e-4)
+    return sessions[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "half-sliding"])
+def test_steps_padded_to_fixed_shapes_sample_the_same_rollouts(monkeypatch, family):
+    assert sample_with(monkeypatch, lambda self, step: step, family).replays > 5
+
+
+@pytest.mark.parametrize("replay", [lambda step: step().flip(0), lambda step: 1 / 0])
+def test_a_graph_that_disagrees_or_fails_is_dropped(monkeypatch, caplog, replay):
+    assert sample_with(monkeypatch, lambda self, step: lambda: replay(step)).replays == 0
+    assert caplog.text.count("without a CUDA graph") == 1
+
+
+def test_the_gpu_check_passes_and_can_fail(monkeypatch, capsys):
+    monkeypatch.setattr(gpu_check, "compute_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr(gpu_check, "show_logs", lambda: None)
+    assert gpu_check.main(["--tiny"]) == 0
+    assert "sample plain" in capsys.readouterr().out
+
+    monkeypatch.setattr("covey.sampling.attention.merge", lambda own, shared: own[0])
+    assert gpu_check.main(["--tiny"]) == 1
