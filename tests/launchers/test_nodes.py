@@ -1,4 +1,4 @@
-"""Two `torchrun` nodes on loopback. It starts eight interpreters, so it has its own target: `make test-nodes`."""
+"""Two `torchrun` nodes on loopback, and four local ranks. So many interpreters need their own `make test-nodes`."""
 
 import os
 import socket
@@ -54,4 +54,16 @@ def test_killing_one_node_ends_the_other_and_a_restart_resumes(tiny_run, tmp_pat
     with two_nodes(job) as nodes:
         assert [node.wait(240) for node in nodes] == [0, 0]
     assert "Resuming from step 1." in (tmp_path / "node0.log").read_text()
+    jobs.assert_equals_an_uninterrupted_run(tmp_path, 1e-6)
+
+
+def test_hybrid_sharding_on_four_ranks_trains_as_one_process_does(tiny_run, tmp_path):
+    layout = {"processes": 4, "sharding": "zero3", "shard_size": 2}
+    job = jobs.write_job(tiny_run, tmp_path, parallel=layout, **{"objective.kl_coef": 0.5})
+    (tmp_path / "hold").unlink()
+
+    subprocess.run([*jobs.COVEY, "train", job], check=True, timeout=300)
+
+    writers = sorted(path.name for path in (tmp_path / "run/checkpoints").glob("*/*.safetensors"))
+    assert writers == ["rank0.safetensors", "rank1.safetensors"]
     jobs.assert_equals_an_uninterrupted_run(tmp_path, 1e-6)

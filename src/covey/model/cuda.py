@@ -53,7 +53,8 @@ def describe_failure(error: Exception) -> str:
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> Tensor:
-    return (ours.detach().float() - theirs.detach().float()).norm() / theirs.detach().float().norm()
+    difference: Tensor = ours.detach().float() - theirs.detach().float()
+    return difference.square().sum().sqrt() / theirs.detach().float().square().sum().sqrt()
 
 
 def noise_like(tensor: Tensor, batch: int, length: int, seed: int) -> Tensor:

@@ -117,7 +117,8 @@ def make_mesh(config: ParallelConfig, world: World) -> DeviceMesh:
     if size < world.size and world.size % size:
         raise UserError(f"parallel.shard_size: {size} does not divide the job's {world.size} ranks. Change either.")
     if not dist.is_initialized():  # One GPU alone, offloading its weights.
-        dist.init_process_group(backends(world.device), store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backends(world.device), store=store, rank=0, world_size=1)
     if size >= world.size:
         return init_device_mesh(world.device.type, (world.size,))
     return init_device_mesh(world.device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))

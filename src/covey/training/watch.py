@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ class Watch:
     """A thread that meets those of all other ranks once a second, on a Gloo group of their own."""
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=_SILENCE)
+        self._group: Any = dist.new_group(backend="gloo", timeout=_SILENCE)
         self._failed = False
         self._leaving, self._ended = threading.Event(), threading.Event()
         self._loss: str | None = None

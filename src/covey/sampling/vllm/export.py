@@ -39,11 +39,11 @@ def _by_module(module: nn.Module, prefix: str, device: torch.device, dtype: torc
 def _merged(wrapper: Any, device: torch.device) -> nn.Module:
     """PEFT merges a float32 copy, since merging the original and undoing that would round the frozen weights."""
     gathered = {id(w): nn.Parameter(whole(w, device).to(torch.float32, copy=True), False) for w in wrapper.parameters()}
-    wrapper = copy.deepcopy(wrapper, gathered)
+    copied: Any = copy.deepcopy(wrapper, gathered)
     merged: nn.Module
-    if hasattr(wrapper, "unload_and_optionally_merge_module"):
-        merged = wrapper.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    if hasattr(copied, "unload_and_optionally_merge_module"):
+        merged = copied.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
     else:
-        wrapper.merge()
-        merged = wrapper.get_base_layer()
+        copied.merge()
+        merged = copied.get_base_layer()
     return merged
