@@ -36,14 +36,11 @@ def _by_module(module: nn.Module, prefix: str, device: torch.device, dtype: torc
 
 
 @torch.no_grad()
-def _merged(wrapper: Any, device: torch.device) -> nn.Module:
+def _merged(wrapper: Any, device: torch.device) -> Any:
     """PEFT merges a float32 copy, since merging the original and undoing that would round the frozen weights."""
     gathered = {id(w): nn.Parameter(whole(w, device).to(torch.float32, copy=True), False) for w in wrapper.parameters()}
-    copied: Any = copy.deepcopy(wrapper, gathered)
-    merged: nn.Module
+    copied = copy.deepcopy(wrapper, gathered)
     if hasattr(copied, "unload_and_optionally_merge_module"):
-        merged = copied.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-    else:
-        copied.merge()
-        merged = copied.get_base_layer()
-    return merged
+        return copied.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    copied.merge()
+    return copied.get_base_layer()
