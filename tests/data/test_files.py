@@ -64,6 +64,7 @@ TEXTS = {
     "gaps.csv": sheet([CLEAN[0], (), ("", ""), *CLEAN[1:], (" ", "")]),
     "padded.csv": sheet([(q, f" {a} ", "") for q, a in CLEAN], ("question", "answer", "")),
     "index.csv": sheet([(n, a, q) for n, (q, a) in enumerate(CLEAN)], ("", "answer", "question")),
+    "fenced.csv": f"```csv\n{sheet()}```\n",
     "joined.csv": sheet(CLEAN[:1]) + sheet(CLEAN[1:]),
 }
 
@@ -102,6 +103,11 @@ def test_a_json_file_of_one_row_is_not_mistaken_for_a_wrapper(tmp_path):
 def test_a_decimal_comma_is_kept_and_pointed_out(tmp_path, caplog):
     assert pairs(saved(tmp_path, "rows.csv", "prompt;answer\nHalf of 25?;12,5\n")) == [("Half of 25?", "12,5")]
     assert "line 2: 12,5 stays as typed" in caplog.text
+
+
+def test_a_failed_formula_is_no_answer_and_a_row_of_totals_is_pointed_out(tmp_path, caplog):
+    assert pairs(saved(tmp_path, "rows.csv", "prompt,answer\na,#DIV/0!\nTotal,3\n")) == [("a", None), ("Total", "3")]
+    assert "line 3 is read as a row" in caplog.text
 
 
 GOOD = '{"prompt": "a", "answer": "b"}\n'

@@ -1,5 +1,6 @@
 """`covey data`."""
 
+import io
 import json
 import math
 import os
@@ -26,6 +27,8 @@ def data(
     _, config = load_config("grpo", [*(overrides or []), {"data.train": source.replace("${", "$${")}])
     table = read_table(str(config.data.train), config.data)
     columns = list(dict.fromkeys(["prompt", "answer", *(table.columns if all_columns else [])]))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8, whatever the locale.
     try:
         for row in islice(table.scan(columns), limit):
             print(_line({column: _plain(row[column]) for column in columns}))
@@ -38,8 +41,7 @@ def data(
 def _line(row: dict[str, Any]) -> str:
     """Readable where that is safe. Escapes keep control characters from a terminal, and line breaks out of a row."""
     text = json.dumps(row, ensure_ascii=False, default=str)
-    readable = text.isprintable() and (text.isascii() or sys.stdout.encoding.lower() == "utf-8")
-    return text if readable else json.dumps(row, default=str)
+    return text if text.isprintable() else json.dumps(row, default=str)
 
 
 def _plain(value: Any) -> Any:

@@ -22,6 +22,7 @@ _SEPARATORS = ",;\t|"
 _TITLE_LINES = 20
 """The header is among this many first lines."""
 _DECIMAL_COMMA = re.compile(r"-?\d[\d. \xa0]*,\d+")
+_FAILED_FORMULAS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ def parse_csv(file: IO[str], name: str, layout: Layout, quoted: bool = True) -> 
     if twice := [column for column, count in Counter(columns).items() if count > 1]:
         raise UserError(f"{name}, line {line}: two columns are called {twice[0]!r}. Rename one.")
     watch_commas = layout.separator == ";"
+    cells: list[str] = []
     for line, cells in records:
-        if cells == header:
+        if cells in (header, ["```"]):  # Left by joining files, or by copying from a page.
             continue
         if len(cells) > len(columns) or (not quoted and len(cells) < len(columns)):
             raise UserError(
@@ -80,8 +82,10 @@ def parse_csv(file: IO[str], name: str, layout: Layout, quoted: bool = True) -> 
         if watch_commas and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
             log.warning("%s, line %d: %s stays as typed. If its comma is decimal, write a point.", name, line, number)
             watch_commas = False
-        text = json.dumps({column: cell or None for column, cell in zip_longest(columns, cells)}, ensure_ascii=False)
-        yield Parsed(line, columns, text)
+        values = (None if not cell or cell in _FAILED_FORMULAS else cell for cell in cells)
+        yield Parsed(line, columns, json.dumps(dict(zip_longest(columns, values)), ensure_ascii=False))
+    if cells and fold(cells[0]).rstrip(":") in {"total", "totals", "grand_total"}:
+        log.warning("%s, line %d is read as a row. If it only sums up the others, remove it.", name, line)
 
 
 def _records(file: IO[str], name: str, layout: Layout, quoted: bool) -> Iterator[tuple[int, list[str]]]:
