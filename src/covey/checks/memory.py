@@ -1,0 +1,214 @@
+"""Estimates each device's memory from the model's config alone, and finds a layout that fits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from covey.checks.findings import Finding
+from covey.checks.shape import Shape, measure
+from covey.config.layers import Settings, merge, nest
+from covey.config.schema import Config
+from covey.model.head import CHUNK_ELEMENTS
+from covey.sampling.engine import _CACHE_SHARE, _MOST_ROWS
+from covey.training.learner import _MICRO_BATCH_TOKENS
+
+GIB = 1 << 30
+USUAL_PROMPT_TOKENS = 1024
+_USABLE = 0.9
+"""The rest goes to the runtime, communication buffers and fragmentation."""
+_GPUS_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class Device:
+    capacity: int = 80 * GIB
+    kind: str = "cuda"
+    auto_itemsize: int = 2
+    """Bytes of the compute type that `model.dtype: auto` means there."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    phases: dict[str, dict[str, float]]
+    """Bytes on one device in each phase of a step, by what they hold."""
+    host: float
+    """Bytes that one rank offloads."""
+
+    @property
+    def peak(self) -> float:
+        return max(sum(parts.values()) for parts in self.phases.values())
+
+    def __str__(self) -> str:
+        phase, parts = max(self.phases.items(), key=lambda item: sum(item[1].values()))
+        listed = ", ".join(f"{name} {size / GIB:,.1f}" for name, size in parts.items() if size >= 0.05 * GIB)
+        return f"{self.peak / GIB:,.1f} GiB at the peak, in {phase}" + (f" ({listed})" if listed else "")
+
+
+def estimate(config: Config, model: Any, device: Device | None = None, prompt_tokens: int | None = None) -> Estimate:
+    """For one stage's settings. `model` is a Transformers config, or the `Shape` measured from one."""
+    shape = model if isinstance(model, Shape) else measure(config.model, model)
+    device = device or Device()
+    prompt = prompt_tokens or config.data.max_prompt_tokens or USUAL_PROMPT_TOKENS
+    return _Ledger(config, shape, device, prompt).estimate()
+
+
+class _Ledger:
+    def __init__(self, config: Config, shape: Shape, device: Device, prompt_tokens: int) -> None:
+        self._config, self._shape, self._device, self._prompt = config, shape, device, prompt_tokens
+        self._itemsize = {"auto": device.auto_itemsize, "bfloat16": 2, "float32": 4}[config.model.dtype]
+        parallel = config.parallel
+        ranks = parallel.processes * parallel.nodes
+        self._sharded = parallel.sharding != "none" and (ranks > 1 or "weights" in parallel.offload)
+        self._shards = min(ranks, parallel.shard_size or ranks) if self._sharded else 1
+        self._samples = config.train.method == "rl"
+        self._groups = math.ceil(config.train.prompts_per_step / ranks)
+        self._group_size = config.rollout.group_size if self._samples else 1
+
+    def estimate(self) -> Estimate:
+        config, state = self._config, self._state()
+        offload = set(config.parallel.offload) if self._device.kind == "cuda" else set()
+        away = {"weights", "gradients", "optimizer"} & state.keys() if "weights" in offload and self._sharded else set()
+        host = sum(state.pop(name) for name in away | offload & {"optimizer", "reference"})
+        if config.vllm.enabled and not config.vllm.sleep and self._samples:
+            state["vLLM"] = self._vllm()
+        training = state | {"gathered weights": self._gathered(), "output head": self._head()}
+        phases = {"training": training | {"activations": self._activations(sum(training.values()))}}
+        if self._samples:
+            phases["sampling"] = {name: size for name, size in state.items() if name != "gradients"} | self._sampler()
+        return Estimate(phases, host)
+
+    def _state(self) -> dict[str, float]:
+        """What lasts from step to step, and the gradients."""
+        config, shape, itemsize = self._config, self._shape, self._itemsize
+        # FSDP2 casts from the float32 masters as it gathers; unsharded, a narrow copy stands beside them.
+        master = 4 if self._sharded or itemsize == 4 else 4 + itemsize
+        needs_reference = self._samples and config.objective.kl_coef > 0 and not shape.adapted
+        sizes = {
+            "weights": master * shape.trained + itemsize * (shape.weights - shape.trained),
+            "gradients": 4 * shape.trained,
+            "optimizer": (8 if config.parallel.optimizer_dtype == "float32" else 4) * shape.trained,
+            "reference": itemsize * shape.trained * needs_reference,
+            "lagging sampler": itemsize * shape.trained * (self._samples and config.rollout.sync_every > 1),
+        }
+        return {name: size / self._shards for name, size in sizes.items()}
+
+    def _gathered(self) -> float:
+        """ZeRO-3 holds the layer that runs, the next, and what lies outside layers. Each has its gradient in turn."""
+        if not self._sharded:
+            return 0
+        shape = self._shape
+        whole = (
+            shape.weights
+            if self._config.parallel.sharding == "zero2"
+            else shape.other_weights + 2 * shape.layer_weights
+        )
+        gradient = max(shape.other_weights, shape.layer_weights) * shape.trained / shape.weights
+        return self._itemsize * whole + (self._itemsize + 4) * gradient
+
+    def _head(self) -> float:
+        """A chunk's logits, log-probabilities and probabilities, and the head's own gradient."""
+        shape = self._shape
+        chunk = min(CHUNK_ELEMENTS[self._device.kind], self._micro_batch() * shape.vocabulary)
+        return 3 * 4 * chunk + 4 * shape.width * shape.vocabulary * (not shape.adapted)
+
+    def _micro_batch(self) -> int:
+        config = self._config
+        budget = config.train.micro_batch_tokens or max(_MICRO_BATCH_TOKENS[self._device.kind], 2 * self._prompt)
+        everything = self._groups * (self._prompt + self._group_size * config.rollout.max_new_tokens)
+        return max(min(budget, everything), self._prompt + config.rollout.max_new_tokens)
+
+    def _activations(self, taken: float) -> float:
+        shape, setting = self._shape, self._config.model.gradient_checkpointing
+        per_element = self._micro_batch() * self._itemsize
+        kept = per_element * shape.layers * shape.layer_activations
+        recomputed = per_element * (shape.layers * shape.width + 2 * shape.layer_activations)
+        fits = taken + kept <= 0.7 * self._device.capacity
+        return kept if setting is False or (setting == "auto" and fits) else min(kept, recomputed)
+
+    def _sampler(self) -> dict[str, float]:
+        config, shape = self._config, self._shape
+        if config.vllm.enabled:
+            return {"vLLM": self._vllm()}
+        rows = min(self._groups * self._group_size, config.rollout.max_rows or _MOST_ROWS[self._device.kind])
+        prompts = min(self._groups, 2 * math.ceil(rows / self._group_size))
+        cache: float = self._itemsize * shape.cache * (rows * config.rollout.max_new_tokens + prompts * self._prompt)
+        if not config.rollout.max_rows:
+            cache = min(cache, _CACHE_SHARE * self._device.capacity)
+        return {"sampler's weights": self._itemsize * shape.weights * self._sharded, "cache": cache}
+
+    def _vllm(self) -> float:
+        """Its share, or what its weights and one group's cache need if that is more."""
+        config, shape = self._config, self._shape
+        tokens = self._prompt + self._group_size * config.rollout.max_new_tokens
+        needed = self._itemsize * (shape.weights + shape.cache * tokens) / config.vllm.tensor_parallel
+        return max(needed, config.vllm.memory_share * self._device.capacity)
+
+
+def suggest_layout(config: Config, shape: Shape, device: Device, prompt_tokens: int | None = None) -> Settings | None:
+    """The settings to change so that the stage fits: on the fewest devices, and there with the least slowing."""
+    given = config.model_dump(exclude={"stages"})
+    for changes in _layouts(config, device):
+        changed = type(config).model_validate(merge(given, nest(changes)))
+        if estimate(changed, shape, device, prompt_tokens).peak <= _USABLE * device.capacity:
+            return {key: value for key, value in changes.items() if value != _setting(given, key)}
+    return None
+
+
+def _layouts(config: Config, device: Device) -> Iterator[Settings]:
+    parallel = config.parallel
+    sizes = [(parallel.processes, parallel.nodes)]
+    offloads: list[list[str]] = [[]]
+    if device.kind == "cuda":
+        more = [(min(2**power, _GPUS_A_NODE), max(1, 2**power // _GPUS_A_NODE)) for power in range(1, 10)]
+        sizes += [size for size in more if math.prod(size) > math.prod(sizes[0])]
+        offloads += [["optimizer", "reference"], ["weights", "optimizer", "reference"]]
+    for (processes, nodes), offload, small in product(sizes, offloads, (False, True)):
+        for sharding in ["none"] if processes * nodes == 1 and "weights" not in offload else ["zero2", "zero3"]:
+            layout = {
+                "processes": processes,
+                "nodes": nodes,
+                "sharding": sharding,
+                "shard_size": None,
+                "offload": offload,
+            }
+            changes: Settings = {f"parallel.{key}": value for key, value in layout.items()}
+            if small:
+                changes |= {"parallel.optimizer_dtype": "bfloat16", "model.gradient_checkpointing": "auto"}
+                changes["train.micro_batch_tokens"] = _MICRO_BATCH_TOKENS[device.kind] // 4
+            yield changes
+            if config.vllm.enabled and processes > config.vllm.tensor_parallel:
+                yield changes | {"vllm.tensor_parallel": processes, "vllm.memory_share": 0.3}
+
+
+def _setting(settings: Settings, key: str) -> Any:
+    section, name = key.split(".")
+    return settings[section][name]
+
+
+def check_memory(config: Config, shape: Shape, device: Device, prompt_tokens: int | None = None) -> Finding:
+    found = estimate(config, shape, device, prompt_tokens)
+    ranks = config.parallel.processes * config.parallel.nodes
+    holder = (
+        "this machine has" if device.kind == "cpu" else "the GPU has" if ranks == 1 else f"each of {ranks} GPUs has"
+    )
+    text = f"about {found}; {holder} {device.capacity / GIB:,.0f} GiB."
+    if found.host:
+        text += f" Each rank offloads {found.host / GIB:,.1f} GiB to its host."
+    if found.peak <= _USABLE * device.capacity:
+        return Finding("ok", "memory", text)
+    if layout := suggest_layout(config, shape, device, prompt_tokens):
+        mend = f"This fits: {' '.join(f'{key}={_spelt(value)}' for key, value in layout.items())}"
+    else:
+        mend = "No layout fits. Use a smaller model or shorter rollouts."
+    if not shape.adapted:
+        mend += "\nAdapters (model.lora.rank=16) need less."
+    if device.kind == "cpu":
+        mend += "\nTo estimate for GPUs, add --gpu-memory 80."
+    return Finding("fault" if found.peak > device.capacity else "warning", "memory", text, mend)
+
+
+def _spelt(value: Any) -> str:
+    """As an override on a command line."""
+    return f"'[{','.join(value)}]'" if isinstance(value, list) else "null" if value is None else str(value)

@@ -1,0 +1,165 @@
+"""Runs the checks for each stage, through the recipe's own policy, task, rewards and sampler, in one process."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from covey.checks import prompts as rows
+from covey.checks.answers import check_answers
+from covey.checks.findings import Finding
+from covey.checks.memory import GIB, Device, check_memory
+from covey.checks.shape import Shape, load_model_config, measure
+from covey.checks.trial import try_step
+from covey.config.schema import Config
+from covey.data.tasks import Progress, Task
+from covey.errors import RunError, UserError
+from covey.model.hardware import compute_dtype, memory_bytes
+from covey.recipe import Recipe
+from covey.rewards.base import Reward
+from covey.rollouts import Prompt
+from covey.seeds import derive_seed
+from covey.training.folder import RunFolder
+from covey.training.learner import Learner
+from covey.training.stage import Stage
+from covey.training.trainer import Trainer
+from covey.training.world import World, local_device
+
+_ALONE = "Run covey check on a larger device, or with a smaller model of the same family."
+
+
+@dataclass(frozen=True)
+class Options:
+    rows: int = 200
+    """Rows of each split whose prompts and gold answers are tried."""
+    prompts: int = 8
+    """Prompts that are sampled."""
+    gpu_memory: float | None = None
+    """In GiB. Estimate for such GPUs, and not for the device at hand."""
+    memory_only: bool = False
+
+
+def run_checks(recipe: Recipe[Any], config: Config, options: Options) -> Iterator[tuple[str, Finding]]:
+    """Each finding with its stage's name. The recipe may write to `output.dir`, so that should be a scratch folder."""
+    device, stages = local_device(), config.by_stage()
+    shape = measure(config.model, load_model_config(config.model))
+    target = _target(config, device, options)
+    itemsize = compute_dtype(config.model.dtype, device).itemsize
+    loads = itemsize * shape.weights + 4 * shape.trained * (itemsize < 4) <= 0.9 * memory_bytes(device)
+    if options.memory_only or not loads:
+        for name, settings in stages.items():
+            yield name, check_memory(settings, shape, target)
+        if not options.memory_only:
+            yield (
+                name,
+                Finding("warning", "model", "it is too large to load here, so nothing else was checked.", _ALONE),
+            )
+        return
+
+    recipe.prepare(config, device)
+    set_seed(derive_seed(config.train.seed, "weights") % 2**32)
+    learner = Learner(recipe.build(config, device), _alone(config, options), World(device))
+    for index, (name, settings) in enumerate(stages.items()):
+        learner.enter_stage(name)
+        stage = Stage(name, index, _alone(settings, options), recipe, learner)
+        try:
+            for finding in _StageCheck(stage, settings, options).run(shape, target):
+                yield name, finding
+        except RunError as error:
+            yield name, Finding("fault", "step", "the run would stop.", str(error))
+        except torch.OutOfMemoryError:
+            yield name, Finding("warning", "step", "one device is too small to try the rest of a step.", _ALONE)
+
+
+def check_folder(config: Config) -> Iterator[Finding]:
+    """Reads `output.dir`, to see whether training would be let in."""
+    try:
+        RunFolder(Path(config.output.dir)).admit(config)
+    except UserError as error:
+        yield Finding("fault", "folder", "training would refuse it.", str(error))
+
+
+def _target(config: Config, device: torch.device, options: Options) -> Device:
+    """Several ranks on a machine without GPUs are most likely a job for a cluster."""
+    if options.gpu_memory:
+        return Device(int(options.gpu_memory * GIB))
+    if device.type == "cpu" and config.parallel.processes * config.parallel.nodes > 1:
+        return Device()
+    return Device(memory_bytes(device), device.type, compute_dtype("auto", device).itemsize)
+
+
+def _alone(config: Config, options: Options) -> Config:
+    """The settings for one process and one small update."""
+    changes: dict[str, dict[str, Any]] = {
+        "train": {"prompts_per_step": options.prompts, "minibatches": 1},
+        "parallel": {"processes": 1, "nodes": 1, "sharding": "none", "shard_size": None, "offload": []},
+        "vllm": {"tensor_parallel": 1},
+    }
+    return config.model_copy(update={key: getattr(config, key).model_copy(update=new) for key, new in changes.items()})
+
+
+class _StageCheck:
+    def __init__(self, stage: Stage[Any], real: Config, options: Options) -> None:
+        self._stage, self._real, self._options = stage, real, options
+        self._longest = 0
+
+    def run(self, shape: Shape, target: Device) -> Iterator[Finding]:
+        stage, real = self._stage, self._real
+        task, held_out = (stage.recipe.task(real, stage.policy, split) for split in ("train", "eval"))
+        if task is None or not len(task):
+            raise UserError(f"data.train: stage {stage.name} has no rows to train on.")
+        yield rows.check_stop_tokens(stage)
+        try:
+            for split in filter(None, (task, held_out)):
+                split.screen()
+        except UserError as error:
+            yield Finding("fault", "prompts", "training would refuse the rows.", str(error))
+            yield check_memory(real, shape, target)
+            return
+        yield from rows.check_overlap(task, held_out)
+        with ExitStack() as stack:
+            parts = stage.recipe.assemble(stage)
+            for reward in parts.rewards:
+                stack.callback(reward.close)
+            if not parts.rewards and real.train.method == "rl":
+                raise UserError("rewards: the list is empty, so RL has nothing to learn from. Name at least one.")
+            named = {entry.column for entry in real.rewards}
+            findings = list(self._check_training_rows(task, [r for r in parts.rewards if r.name in named]))
+            yield from findings
+            if held_out:
+                yield from self._check_held_out_rows(held_out)
+            yield check_memory(real, shape, target, self._longest)
+            if real.train.method == "rl" or all(finding.level != "fault" for finding in findings):
+                ranks = real.parallel.processes * real.parallel.nodes
+                yield from try_step(Trainer(stage, task, parts), real.train, ranks)
+
+    def _check_training_rows(self, task: Task, rewards: list[Reward]) -> Iterator[Finding]:
+        prompts = self._make_prompts(task, Progress(training=True, steps=1))
+        self._longest = max(len(prompt.tokens) for prompt in prompts.values())
+        yield rows.check_lengths(self._stage, list(prompts.values()), len(task))
+        if self._real.train.method == "sft":
+            yield rows.check_targets(task, prompts)
+        yield from check_answers(self._stage, rewards, task, prompts, "training")
+
+    def _check_held_out_rows(self, task: Task) -> Iterator[Finding]:
+        prompts = self._make_prompts(task, Progress())
+        with ExitStack() as stack:
+            rewards = self._stage.rewards(
+                [self._real.eval.reward] if self._real.eval.reward else self._real.rewards[:1]
+            )
+            for reward in rewards:
+                stack.callback(reward.close)
+            yield from check_answers(self._stage, rewards, task, prompts, "held-out")
+
+    def _make_prompts(self, task: Task, progress: Progress) -> dict[int, Prompt]:
+        """Without their pixels, which text rewards never see and which would fill the memory."""
+        prompts = {}
+        for index in rows.spread(len(task), self._options.rows):
+            prompts[index] = copy.copy(task.prompt(index, progress))
+            prompts[index].inputs = {}
+        return prompts

@@ -1,0 +1,86 @@
+"""The sizes of a model, from its config alone: it is built on the meta device, where weights take no memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from covey.config.model import ModelConfig
+from covey.model.loading import add_lora, base_name, explaining
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All counts are of elements, not bytes."""
+
+    weights: int
+    trained: int
+    layers: int
+    layer_weights: int
+    """In the decoder's largest layer."""
+    other_weights: int
+    """Outside the decoder's layers: embeddings, head and any vision tower."""
+    width: int
+    vocabulary: int
+    layer_activations: int
+    """What one layer keeps of one token for the backward pass."""
+    cache: int
+    """Keys and values of one token, over all layers."""
+    adapted: bool
+
+
+def load_model_config(settings: ModelConfig) -> Any:
+    with explaining(settings.name):
+        return transformers.AutoConfig.from_pretrained(
+            base_name(settings), trust_remote_code=settings.trust_remote_code
+        )
+
+
+def measure(settings: ModelConfig, model_config: Any) -> Shape:
+    text = model_config.get_text_config()
+    sees = type(model_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    with explaining(settings.name), torch.device("meta"):
+        model = auto.from_config(model_config, trust_remote_code=settings.trust_remote_code)
+        model = _with_adapters(model, settings)
+    count = getattr(text, "num_hidden_layers", 1)
+    stacks = [m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count]
+    layers = [_size(layer) for layer in max(stacks, key=_size, default=[])]
+    heads = getattr(text, "num_attention_heads", 1)
+    head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return Shape(
+        weights=_size(model),
+        trained=sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
+        layers=count,
+        layer_weights=max(layers, default=0),
+        other_weights=_size(model) - sum(layers),
+        width=text.hidden_size,
+        vocabulary=text.vocab_size,
+        layer_activations=14 * text.hidden_size + 4 * _inner_width(text),
+        cache=2 * count * head_width * (getattr(text, "num_key_value_heads", None) or heads),
+        adapted=hasattr(model, "peft_config"),
+    )
+
+
+def _with_adapters(model: Any, settings: ModelConfig) -> Any:
+    if base_name(settings) == settings.name:
+        return add_lora(model, settings.lora) if settings.lora else model
+    import peft
+
+    stored = peft.PeftConfig.from_pretrained(settings.name)
+    stored.inference_mode = False
+    return peft.get_peft_model(model, stored)
+
+
+def _inner_width(text: Any) -> int:
+    """Of the feed-forward block. In a mixture, of the experts that one token passes through."""
+    inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None)
+    active = sum(
+        getattr(text, name, None) or 0 for name in ("num_experts_per_tok", "moe_topk", "moe_num_shared_experts")
+    )
+    return inner * max(1, active) if isinstance(inner, int) else 4 * int(text.hidden_size)
+
+
+def _size(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

@@ -1,0 +1,149 @@
+"""Takes a training step as far as the gradient, and reports what it shows. No weight changes."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from covey.checks.findings import Finding
+from covey.config.train import TrainConfig
+from covey.data.order import Order
+from covey.data.tasks import Task
+from covey.rewards.base import apply_rewards
+from covey.rollouts import Group
+from covey.training import agreement
+from covey.training.gradients import accumulate
+from covey.training.stage import Stage
+from covey.training.summary import why_flat
+from covey.training.trainer import Trainer
+
+_DRAWS = 3
+"""Batches that must all be flat before a lack of signal is believed."""
+_LOW_SIGNAL = 0.25
+_MOSTLY = 0.5
+_MENDS = {
+    "all wrong": "Use easier rows or a stronger model, ask in the prompt for the format that the reward reads, "
+    "raise rollout.group_size, or begin with an SFT stage.",
+    "all right": "Use harder rows.",
+    "cut off": "Raise rollout.max_new_tokens, or ask in the prompt for a shorter response.",
+    "unscorable": "Give the rows the columns that the rewards need, and make each reward return a number.",
+    "equally rewarded": "Add a reward that tells responses apart, or raise rollout.temperature.",
+}
+
+
+def try_step(trainer: Trainer, real: TrainConfig, ranks: int) -> Iterator[Finding]:
+    """`trainer` has a small batch. `real` is the stage's own `train` section, for which the time is estimated."""
+    stage, supervised = trainer.stage, trainer.config.train.method == "sft"
+    began = _now(stage)
+    groups = trainer.imitate() if supervised else _explore(trainer)
+    seconds = (_now(stage) - began) / len(groups)
+    if not supervised:
+        yield from _check_rollouts(groups)
+        yield check_signal(groups, later_stage=stage.index > 0)
+        yield _check_agreement(stage, groups)
+
+    began = _now(stage)
+    batch = groups[-trainer.order.batch_size :]
+    if (norm := _gradient_norm(trainer, batch)) is None:
+        return
+    seconds += (_now(stage) - began) / len(batch) * real.passes
+    if math.isfinite(norm):
+        yield Finding("ok", "gradient", "it is finite.")
+    else:
+        yield Finding("fault", "gradient", "it is not finite, so updates are skipped.", "Try model.dtype=float32.")
+    yield _estimate_time(trainer.task, real, seconds * math.ceil(real.prompts_per_step / ranks), stage)
+
+
+def _explore(trainer: Trainer) -> list[Group]:
+    groups: list[Group] = []
+    for draw in range(_DRAWS):
+        batch = trainer.sample(trainer.prompt(draw * trainer.order.batch_size))
+        apply_rewards(trainer.parts.rewards, batch)
+        groups += batch
+        if any(group.has_signal or group.failures for group in batch):
+            break
+    return groups
+
+
+def _check_rollouts(groups: Sequence[Group]) -> Iterator[Finding]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    failures = [reason for group in groups for reason in group.failures.values()]
+    totals = [total for group in groups for total in group.totals if total is not None]
+    if failures:
+        yield Finding(
+            "fault" if len(failures) >= _MOSTLY * len(rollouts) else "warning",
+            "rewards",
+            f"{len(failures):,} of {len(rollouts):,} rollouts could not be scored. The first: {failures[0]}",
+            "Mend the reward. It may return None where it does not apply.",
+        )
+    elif totals:
+        text = f"mean {sum(totals) / len(totals):.3g}, from {min(totals):.3g} to {max(totals):.3g}."
+        yield Finding("ok", "rewards", text)
+    cut = sum(rollout.stop == "length" for rollout in rollouts)
+    text = (
+        f"{cut:,} of {len(rollouts):,} were cut off; the longest has {max(len(r.response) for r in rollouts):,} tokens."
+    )
+    if cut > _MOSTLY * len(rollouts):
+        yield Finding("warning", "responses", text, _MENDS["cut off"])
+    else:
+        yield Finding("ok", "responses", text)
+
+
+def check_signal(groups: Sequence[Group], later_stage: bool) -> Finding:
+    """A later stage starts from weights that do not exist yet, so its signal today is no fault."""
+    flat = Counter(why_flat(group) for group in groups if not group.has_signal)
+    live = len(groups) - flat.total()
+    reasons = ", ".join(f"{count} {reason}" for reason, count in flat.most_common())
+    text = f"{live} of {len(groups)} groups carry signal" + (f" ({reasons})." if flat else ".")
+    if live >= _LOW_SIGNAL * len(groups):
+        return Finding("ok", "signal", text)
+    if later_stage:
+        text += " This is the starting model; the stages before this one may change that."
+    [(reason, _)] = flat.most_common(1)
+    return Finding("warning" if live or later_stage else "fault", "signal", text, _MENDS[reason])
+
+
+def _check_agreement(stage: Stage[Any], groups: Sequence[Group]) -> Finding:
+    scored = stage.logprobs([(group.prompt, group.rollouts) for group in groups])
+    recorded = [stage.policy.choices(rollout) for group in groups for rollout in group.rollouts]
+    pairs = [(logprobs, logprobs.new_tensor(sampler)) for logprobs, sampler in zip(scored, recorded, strict=True)]
+    gap, limit = agreement.mean_gap(stage.world, pairs), agreement.gap_limit(stage)
+    if gap is None:
+        return Finding("fault", "agreement", "the policy made no choice of its own.", "Raise rollout.max_new_tokens.")
+    text = f"sampler and trainer differ by {gap:.2g} nats a token; the limit is {limit:g}."
+    if gap <= limit:
+        return Finding("ok", "agreement", text)
+    mend = "Try model.path=plain or model.dtype=float32, and see that interventions act only through their record."
+    return Finding("fault", "agreement", text, mend)
+
+
+def _gradient_norm(trainer: Trainer, groups: list[Group]) -> float | None:
+    """Flat groups go through the backward pass too, since in the run they may not be flat. None if none is scored."""
+    [lessons] = trainer.weigh([groups])
+    if not lessons:
+        return None
+    for lesson in lessons:
+        lesson.advantage = lesson.advantage or 1.0
+    masters = trainer.stage.learner.weights.unfrozen().values()
+    try:
+        accumulate(trainer.stage, trainer.parts.objective, lessons)
+        return float(torch.nn.utils.get_total_norm([master.grad for master in masters if master.grad is not None]))
+    finally:
+        for master in masters:
+            master.grad = None
+
+
+def _estimate_time(task: Task, train: TrainConfig, seconds: float, stage: Stage[Any]) -> Finding:
+    steps = Order(len(task), train.prompts_per_step, 0).steps(train)
+    total = timedelta(seconds=round(seconds * steps))
+    device = "GPU" if stage.world.device.type == "cuda" else "CPU"
+    return Finding("ok", "time", f"roughly {seconds:,.1f} s a step on this {device}, and {total} for {steps:,} steps.")
+
+
+def _now(stage: Stage[Any]) -> float:
+    stage.world.synchronise()
+    return time.perf_counter()
