@@ -1,48 +1,123 @@
-"""`rollouts/`: a JSON Lines file for each step and rank, with one group on a line."""
+"""`rollouts/`: a JSON Lines file for each step and rank, with one group on a line, and each picture once."""
 
 from __future__ import annotations
 
+import hashlib
 import json
-import re
-from collections.abc import Sequence
+import math
+import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from covey.rollouts import Group
+from covey.report.pieces import cut_pieces
+from covey.report.records import FORMAT_VERSION, LOG_NAME, PICTURES
+from covey.rollouts import Group, Messages
+from covey.training.summary import why_flat
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from covey.policy import Policy
     from covey.training.stage import Stage
 
-FORMAT_VERSION = 1
-_NAME = re.compile(r"step(\d+)-rank\d+\.jsonl")
+_THUMBNAIL = 256
+"""The longest side, in pixels."""
 
 
 def log_rollouts(stage: Stage[Any], step: int, groups: Sequence[Group]) -> None:
-    path = stage.folder / "rollouts" / f"step{step:06d}-rank{stage.world.rank}.jsonl"
-    rows = ({"version": FORMAT_VERSION, "step": step, "stage": stage.name, **_describe(group)} for group in groups)
-    path.write_text("".join(json.dumps(row, default=str) + "\n" for row in rows), encoding="utf-8")
+    folder, rank = stage.folder / "rollouts", stage.world.rank
+    lines = []
+    for group in groups:
+        row = {"version": FORMAT_VERSION, "step": step, "stage": stage.name, **_head(group)}
+        if previews := group.prompt.inputs.get("previews"):
+            row["pictures"] = [_store(picture, folder / PICTURES, rank) for picture in previews]
+        lines.append(json.dumps(_plain(row | _body(group, stage.policy))) + "\n")
+    (folder / f"step{step:06d}-rank{rank}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
 def forget_rollouts(run: Path, after: int) -> None:
-    """Removes the steps that a resumed run will take again."""
+    """Removes the steps that a resumed run will take again. Their pictures stay, since it will meet the same ones."""
     for path in (run / "rollouts").iterdir():
-        if (match := _NAME.fullmatch(path.name)) and int(match[1]) > after:
+        if (match := LOG_NAME.fullmatch(path.name)) and int(match[1]) > after:
             path.unlink()
+    if not after:
+        shutil.rmtree(run / "rollouts" / PICTURES, ignore_errors=True)
 
 
-def _describe(group: Group) -> dict[str, Any]:
-    rollouts = [
-        {
-            "text": rollout.text,
-            "length": len(rollout.response),
-            "stop": rollout.stop,
-            "rewards": {name: column[index] for name, column in group.rewards.items()},
-            "reward": group.totals[index],
-            "advantage": group.advantages[index] if group.advantages else None,
-            "failure": group.failures.get(index),
-            "notes": rollout.notes,
-        }
-        for index, rollout in enumerate(group.rollouts)
-    ]
+def _head(group: Group) -> dict[str, Any]:
+    """What `covey view` reads of every group, before it chooses some."""
+    return {
+        "id": group.prompt.id,
+        "size": len(group.rollouts),
+        "no_signal": None if group.has_signal else why_flat(group),
+        "cut_off": sum(rollout.stop == "length" for rollout in group.rollouts),
+        "failed": len(group.failures),
+    }
+
+
+def _body(group: Group, policy: Policy) -> dict[str, Any]:
     prompt = group.prompt
-    return {"id": prompt.id, "prompt": prompt.content, "answer": prompt.row.get("answer"), "rollouts": rollouts}
+    body = {"prompt": _without_media(prompt.content), "answer": prompt.row.get("answer")}
+    if prompt.splices or prompt.edits:
+        body["pieces"] = cut_pieces(policy.tokenizer, prompt.tokens, prompt.splices, prompt.edits)
+    return body | {"rollouts": [_describe(group, index, policy) for index in range(len(group.rollouts))]}
+
+
+def _describe(group: Group, index: int, policy: Policy) -> dict[str, Any]:
+    rollout = group.rollouts[index]
+    row = {
+        "text": rollout.text,
+        "length": len(rollout.response),
+        "stop": rollout.stop,
+        "rewards": {name: column[index] for name, column in group.rewards.items()},
+        "reward": group.totals[index],
+        "advantage": group.advantages[index] if group.advantages else None,
+        "failure": group.failures.get(index),
+        "notes": rollout.notes,
+    }
+    if any(record := (rollout.splices, rollout.edits, rollout.forced, rollout.restarts)):
+        ended = bool(rollout.tokens) and rollout.sampled[-1] and rollout.tokens[-1] in policy.stop_ids
+        row["pieces"] = cut_pieces(policy.tokenizer, rollout.tokens[:-1] if ended else rollout.tokens, *record)
+    return row
+
+
+def _without_media(content: str | Messages) -> str | Messages:
+    """A message may hold a whole picture, of which only the place is kept."""
+
+    def strip(parts: Any) -> Any:
+        if not isinstance(parts, list):
+            return parts
+        return [{key: p[key] for key in ("type", "text") if key in p} if isinstance(p, dict) else p for p in parts]
+
+    return content if isinstance(content, str) else [m | {"content": strip(m.get("content"))} for m in content]
+
+
+def _store(picture: Image, folder: Path, rank: int) -> str:
+    """Names a thumbnail by its source's pixels, so that a picture met again costs only the hash."""
+    digest = hashlib.sha256(repr((picture.mode, picture.size, picture.getpalette())).encode() + picture.tobytes())
+    path = folder / f"{digest.hexdigest()[:20]}.jpg"
+    if not path.exists():
+        folder.mkdir(exist_ok=True)
+        thumbnail = picture.convert("RGB")
+        thumbnail.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        draft = folder / f".rank{rank}.partial"
+        thumbnail.save(draft, "JPEG", quality=80)
+        draft.replace(path)
+    return path.name
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON. An object's default text holds its address, which would differ after a resume."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    has_text = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1])
+    return str(value) if has_text and not isinstance(value, bytes) else f"<{type(value).__name__}>"

@@ -1,0 +1,111 @@
+"""Reads a run's logs, also while the run writes them. It imports no PyTorch and runs none of the run's code."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from covey.errors import UserError
+
+FORMAT_VERSION = 1
+LOG_NAME = re.compile(r"step(\d+)-rank\d+\.jsonl")
+PICTURES = "pictures"
+"""The folder of thumbnails, inside `rollouts/`."""
+
+_PICTURE_NAME = re.compile(r"[0-9a-f]+\.jpg")
+_END_OF_HEAD = b', "prompt": '
+"""A group's short fields come before its prompt. JSON escapes quotes, so no string can hold this."""
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """Where a group is in the rollout log, and what is known of it without parsing its text."""
+
+    path: Path
+    offset: int
+    bytes: int
+    step: int
+    prompt: tuple[str, str]
+    """The stage and the row's id. Stages may have different data."""
+    size: int
+    diagnoses: tuple[str, ...]
+    pictures: tuple[str, ...]
+
+    def read(self) -> dict[str, Any] | None:
+        """None if the line is damaged, or a resumed run has just taken the step back."""
+        with suppress(OSError), self.path.open("rb") as file:
+            file.seek(self.offset)
+            group = _parse(file.read(self.bytes))
+            if group and isinstance(group.get("rollouts"), list):
+                return group
+        return None
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The rows of `metrics.jsonl` or `evals.jsonl`. A last line that is still being written is left out."""
+    rows = []
+    for number, line in enumerate(_lines(path), 1):
+        row = _parse(line)
+        if row is None or not isinstance(row.get("step"), int):
+            raise UserError(f"{path}, line {number}: this is not a JSON object with a step. Remove the line.")
+        rows.append(row)
+    return rows
+
+
+def index_rollouts(run: Path) -> list[Entry]:
+    """Every logged group, in the order of training."""
+    entries = []
+    for path in (run / "rollouts").glob("*.jsonl"):
+        if LOG_NAME.fullmatch(path.name):
+            offset = 0
+            for number, line in enumerate(_lines(path), 1):
+                entries.append(_entry(path, number, offset, line))
+                offset += len(line)
+    return sorted(entries, key=lambda entry: (entry.step, entry.path.name, entry.offset))
+
+
+def _entry(path: Path, number: int, offset: int, line: bytes) -> Entry:
+    end = line.find(_END_OF_HEAD)
+    head = _parse(line if end < 0 else line[:end] + b"}") or {}
+    if head.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise UserError(
+            f"{path}: this covey reads rollout format {FORMAT_VERSION}, not {head['version']}. Upgrade covey."
+        )
+    try:
+        found = [f"no_signal/{head['no_signal']}"] if head["no_signal"] else []
+        found += [name for name in ("cut_off", "failed") if head[name]]
+        pictures = tuple(name for name in head.get("pictures", ()) if _PICTURE_NAME.fullmatch(name))
+        prompt = (str(head["stage"]), str(head["id"]))
+        return Entry(path, offset, len(line), int(head["step"]), prompt, int(head["size"]), tuple(found), pictures)
+    except (KeyError, TypeError, ValueError):
+        raise UserError(f"{path}, line {number}: this is not a group of rollouts. Remove the line.") from None
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from None
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = _DECODER.decode(line.decode())
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
+
+
+def _finite(text: str) -> float | None:
+    """A browser's JSON has no NaN and no infinity."""
+    return number if math.isfinite(number := float(text)) else None
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

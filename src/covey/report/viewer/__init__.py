@@ -1,0 +1,1 @@
+"""`covey view`: runs as one HTML file that needs no network."""

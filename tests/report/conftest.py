@@ -1,0 +1,1 @@
+from tests.report.offline import offline_wandb  # noqa: F401
