@@ -1,0 +1,140 @@
+"""MemGen (Zhang et al. 2025, arXiv 2509.24704): a weaver writes latent memories into a frozen reasoner's context."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from covey.data.word_problems import word_problems, write_rows
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.recipes.memgen import grading, search
+from covey.recipes.memgen.config import WEIGHTS, MemgenConfig
+from covey.recipes.memgen.sandbox import check_sandbox
+
+if TYPE_CHECKING:
+    import torch
+
+    from covey.data.tasks import Task
+    from covey.policy import Policy
+    from covey.recipes.memgen.policy import MemgenPolicy
+    from covey.rollouts import Group
+    from covey.training.stage import Parts, Stage
+
+_OPERATIONS = {"+": "Add", "-": "Subtract", "*": "Multiply", "/": "Divide"}
+
+
+class Memgen(Recipe[MemgenConfig]):
+    config_type = MemgenConfig
+    needs_native_sampler = "splices latent memory into its rollouts"
+
+    def policy(self, config: MemgenConfig, device: torch.device) -> Policy:
+        from covey.recipes.memgen.policy import MemgenPolicy
+
+        if config.turns.tool == "search":
+            search.Search(config.search).check()
+        return MemgenPolicy(config, device)
+
+    def tool(self, config: MemgenConfig) -> Callable[..., Any] | None:
+        return search.Search(config.search) if config.turns.tool == "search" else super().tool(config)
+
+    def task(self, config: MemgenConfig, policy: Policy, split: Literal["train", "eval"]) -> Task | None:
+        from covey.recipes.memgen.splits import read_split
+        from covey.recipes.memgen.task import MemoryTask
+
+        table = read_split(config, split)
+        return None if table is None else MemoryTask(table, cast("MemgenPolicy", policy), config)
+
+    def text_rewards(self, config: MemgenConfig) -> dict[str, Callable[..., Any]]:
+        return {
+            "boxed": grading.boxed,
+            "code": partial(grading.code, config.code),
+            "trivia": partial(grading.trivia, 0.5),
+            "trivia_exact": partial(grading.trivia, 0.0),
+        }
+
+    def assemble(self, stage: Stage[MemgenConfig]) -> Parts:
+        from covey.recipes.memgen.sparsity import CountInsertions, Sparsity
+
+        parts, memory = super().assemble(stage), stage.config.memory
+        if memory.trains == "trigger" and memory.sparsity:
+            parts.rewards.append(Sparsity(memory.sparsity, list(parts.rewards), stage.world))
+        parts.hooks.append(CountInsertions())
+        return parts
+
+    def evaluate(self, stage: Stage[MemgenConfig], task: Task) -> dict[str, Any]:
+        """With nothing trained yet, the score is the bare reasoner's: random memories would only lower the bar."""
+        from covey.recipes.memgen.policy import BARE
+
+        if stage.step or not cast("MemgenPolicy", stage.policy).is_untrained(stage.learner.weights.masters):
+            return super().evaluate(stage, task)
+        stage.learner.enter_stage(BARE)
+        try:
+            return super().evaluate(stage, task)
+        finally:
+            stage.learner.enter_stage(stage.name)
+
+    def check(self, config: MemgenConfig) -> None:
+        super().check(config)
+        if config.model.lora:
+            raise UserError(
+                "model.lora: the reasoner is frozen. Set memory.weaver.lora or memory.trigger.lora instead."
+            )
+        if config.memory.insert == "never":
+            raise UserError("memory.insert: with no memory there is nothing to train. Use `never` only to evaluate.")
+        if config.memory.trains == "trigger":
+            _check_trigger_stage(config)
+        if config.task.name == "gpqa" and config.data.eval is None:
+            raise UserError("data.eval: GPQA's Diamond questions are among its main ones. Give them, to keep them out.")
+        if any(entry is not None and entry.name == "code" for entry in [*config.rewards, config.eval.reward]):
+            check_sandbox(config.code)
+
+    def write_demo_data(self, config: MemgenConfig, folder: Path) -> None:
+        train, held_out = word_problems(train=1000, held_out=100)
+        for row in train:
+            row["target"] = f"{_OPERATIONS[row['equation'].split()[1]]}: {row['equation']}."
+        write_rows(folder / "train.jsonl", train)
+        write_rows(folder / "eval.jsonl", held_out)
+
+    def load(self, config: MemgenConfig, folder: Path, device: torch.device) -> Policy:
+        """The file is complete, so the one that its run started from is not needed."""
+        memory = config.memory.model_copy(update={"start_from": str(folder / WEIGHTS)})
+        return self.build(config.model_copy(update={"memory": memory}), device)
+
+    def generate(self, config: MemgenConfig, policy: Policy, prompts: Sequence[Any]) -> list[Group]:
+        from covey.data.tasks import Progress, as_rows
+        from covey.recipes.memgen.layouts import pose
+        from covey.recipes.memgen.task import MemoryTask
+
+        rows = [{**row, "prompt": pose(config.task.name, row["prompt"])} for row in as_rows(prompts)]
+        task = MemoryTask(rows, cast("MemgenPolicy", policy), config)
+        made = [task.prompt(index, Progress()) for index in range(len(task))]
+        return policy.sample(made, config.rollout, config.train.seed)
+
+    def show(self, group: Group) -> list[Any]:
+        from rich.text import Text
+
+        from covey.report.console import printable
+
+        return [
+            Text.assemble(printable(rollout.text), (f"\n[insertions: {rollout.notes['insertions']}]", "dim"))
+            for rollout in group.rollouts
+        ]
+
+
+def _check_trigger_stage(config: MemgenConfig) -> None:
+    memory = config.memory
+    if memory.trigger is None:
+        raise UserError("memory.trigger: a stage trains the trigger, but there is none. Name one, or drop that stage.")
+    if config.train.method == "sft":
+        raise UserError("train.method: the trigger has no decisions to imitate. Set it to rl for that stage.")
+    if memory.insert != "auto" or not memory.max_insertions or not memory.delimiters:
+        raise UserError(
+            "memory.trains: the trigger would never be asked. It needs memory.insert=auto, some memory.delimiters, "
+            "and memory.max_insertions above 0."
+        )
+
+
+RECIPE = Memgen()
