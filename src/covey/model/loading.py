@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,12 +10,14 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from covey.config.model import LoraConfig, ModelConfig
 from covey.errors import UserError
 from covey.model.hardware import compute_dtype
 from covey.model.network import Network
 from covey.model.probe import find_obstacle
+from covey.model.tower import has_tower
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +28,28 @@ _PROBE_TEXT = (
 
 
 def load_tokenizer(config: ModelConfig) -> Any:
+    return _load_beside(transformers.AutoTokenizer, config)
+
+
+def load_processor(config: ModelConfig) -> Any:
+    return _load_beside(transformers.AutoProcessor, config)
+
+
+def takes_media(config: ModelConfig) -> bool:
+    """Whether Transformers knows the model as one that reads images and text."""
+    return _model_type(config) in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def _model_type(config: ModelConfig) -> str | None:
+    with explaining(config.name):
+        kind: str | None = transformers.PreTrainedConfig.get_config_dict(base_name(config))[0].get("model_type")
+    return kind
+
+
+def _load_beside(auto_class: Any, config: ModelConfig) -> Any:
     has_own = (Path(config.name) / "tokenizer_config.json").exists()
     with explaining(config.name):
-        return transformers.AutoTokenizer.from_pretrained(
+        return auto_class.from_pretrained(
             config.name if has_own else base_name(config),
             trust_remote_code=config.trust_remote_code,
             **config.processor_kwargs,
@@ -39,6 +61,8 @@ def load_model(config: ModelConfig, device: torch.device, trained: bool = True, 
     name = base_name(config)
     continued = name != config.name
     whole = trained and config.lora is None and not continued
+    if auto_class is None and _model_type(config) not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        auto_class = transformers.AutoModelForImageTextToText if takes_media(config) else None
     with explaining(config.name):
         model = (auto_class or transformers.AutoModelForCausalLM).from_pretrained(
             name,
@@ -59,6 +83,11 @@ def add_lora(model: Any, lora: LoraConfig, **options: Any) -> Any:
     import peft
     from transformers.pytorch_utils import Conv1D
 
+    # Only a regular expression reaches into a vision tower: plain names, such as q_proj, are found there too.
+    if has_tower(model) and (isinstance(lora.targets, list) or lora.targets == "all-linear"):
+        text = (model.get_decoder(), model.get_output_embeddings())
+        kept = "|".join(re.escape(name) for name, module in model.named_modules() if module in text)
+        options = {"exclude_modules": f"(?!{kept}).*", **options}
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
@@ -77,12 +106,12 @@ def add_lora(model: Any, lora: LoraConfig, **options: Any) -> Any:
         raise UserError(f"model.lora.targets: {error} This model has: {', '.join(sorted(names))}.") from None
 
 
-def choose_path(network: Network, config: ModelConfig, tokenizer: Any) -> Network:
+def choose_path(network: Network, config: ModelConfig, tokenizer: Any, media: bool = False) -> Network:
     """Puts `network` on the fast path if it can take it, and logs which path runs."""
     obstacle: str | None = "model.path asks for it"
     if config.path != "plain":
         tokens = tokenizer(_PROBE_TEXT, add_special_tokens=False)["input_ids"]
-        obstacle = find_obstacle(network, (tokens * 24)[:24])
+        obstacle = find_obstacle(network, (tokens * 24)[:24], media)
     if obstacle and config.path == "fast":
         raise UserError(f"model.path: {config.name} cannot take the fast path, because {obstacle}. Set it to auto.")
     network.use_fast_path(obstacle is None)

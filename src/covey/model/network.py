@@ -19,6 +19,7 @@ from covey.model.attention import IMPLEMENTATION, Attention, PackAttention
 from covey.model.distribution import Distribution
 from covey.model.edits import editing, read_layer
 from covey.model.pack import Pack
+from covey.model.tower import Tower, has_tower
 from covey.rollouts import LATENT, Edit
 
 
@@ -33,7 +34,7 @@ class Embedded:
 
 
 class Network(nn.Module):
-    """Wraps a causal language model, bare or under PEFT. It stays in evaluation mode, so dropout is off."""
+    """Wraps a language or image-text model, bare or under PEFT. It stays in evaluation mode, so dropout is off."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -44,6 +45,7 @@ class Network(nn.Module):
         self._plain_attention = self.config._attn_implementation
         for layer in self.layers:
             layer.forward = partial(self._run_layer, layer.forward)
+        self.tower = Tower(self.stock) if has_tower(self.stock) else None
         self.eval()
 
     @property
@@ -104,7 +106,11 @@ class Network(nn.Module):
         return vectors
 
     def embed(self, pack: Pack) -> Embedded:
-        return Embedded(self.embed_tokens(pack.tokens), pack.positions)
+        """On the plain path the model merges media itself, later."""
+        vectors = self.embed_tokens(pack.tokens)
+        if self.tower and self.fast:
+            return Embedded(*self.tower.merge(pack, vectors, self.checkpoint_above))
+        return Embedded(vectors, pack.positions)
 
     def decode(self, embedded: Embedded, attention: Attention, edits: Sequence[Edit] = ()) -> Tensor:
         """The fast path's one way into the model: the final hidden states, [T, width]."""
@@ -124,7 +130,8 @@ class Network(nn.Module):
         def forward() -> Tensor:
             if self.fast:
                 return self.decode(embedded, PackAttention(pack), pack.edits)
-            states: Tensor = self._run_plainly(self.decoder, pack, embedded).last_hidden_state
+            body = self.stock.base_model if self.tower else self.decoder
+            states: Tensor = self._run_plainly(body, pack, embedded).last_hidden_state
             return states
 
         states = forward() if layer is None else read_layer(self.layers[layer], forward)
@@ -147,6 +154,13 @@ class Network(nn.Module):
     def _run_plainly(self, module: Any, pack: Pack, embedded: Embedded) -> Any:
         """Each sequence whole, in a row of its own. Padding is on the right, where a causal model never looks."""
         padded = _Padded(pack)
+        if self.tower:
+            prompts = [tree.prompt for tree, _ in pack.sequences()]
+            # The token that padding repeats might be a placeholder.
+            tokens, vectors = pack.tokens[padded.index].masked_fill(padded.empty, 0), embedded.vectors[padded.index]
+            with editing(self.layers, padded.edits()):
+                room = self.checkpoint_above
+                return self.tower.run_plainly(module, prompts, tokens, vectors, room, use_cache=False)[0]
         # Some models read token ids in more places than the embedding, so they get ids whenever ids say it all.
         if bool((pack.tokens == LATENT).any()):
             inputs = {"inputs_embeds": embedded.vectors[padded.index]}
@@ -155,8 +169,12 @@ class Network(nn.Module):
         with editing(self.layers, padded.edits()):
             return module(**inputs, use_cache=False)
 
+    @property
+    def _room(self) -> float:
+        return self.checkpoint_above - (self.tower.held if self.tower else 0)
+
     def _run_layer(self, forward: Callable[..., Any], states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and states.shape[:-1].numel() > self.checkpoint_above:
+        if torch.is_grad_enabled() and states.shape[:-1].numel() > self._room:
             return checkpoint(partial(forward, **kwargs), states, *args, use_reentrant=False, preserve_rng_state=False)
         return forward(states, *args, **kwargs)
 
@@ -170,6 +188,8 @@ class _Padded:
         self._source = pad_sequence(rows, batch_first=True, padding_value=len(pack))
         self.index = self._source % len(pack)
         """[B, L]: the pack position of each cell. Padding repeats the first."""
+        self.empty = self._source == len(pack)
+        """[B, L]: which cells are padding."""
 
     @property
     def first_copy(self) -> Tensor:

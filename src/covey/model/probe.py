@@ -7,14 +7,18 @@ from covey.model.attention import PackAttention, UnsupportedAttention
 from covey.model.distribution import Distribution
 from covey.model.network import Network
 from covey.model.pack import Pack
+from covey.model.tower import PACKABLE
 from covey.rollouts import Prompt, Rollout
 
 _TOLERANCE = {torch.bfloat16: 0.3}
 _EXACT = 1e-3
 
 
-def find_obstacle(network: Network, tokens: list[int]) -> str | None:
+def find_obstacle(network: Network, tokens: list[int], media: bool = False) -> str | None:
     """Why the fast path cannot serve this model, or None if it can. `tokens` are at least 24 of ordinary text."""
+    # Trying a picture would cost several passes through the tower at every start.
+    if media and network.stock.config.model_type not in PACKABLE:
+        return "its media may reach the decoder otherwise than as input vectors"
     kinds = set(getattr(network.config, "layer_types", None) or [])
     if unusual := sorted(kinds - {"full_attention", "sliding_attention"}):
         return f"it has layers of type {unusual[0]}"

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from torch import Tensor
 from covey.model.edits import editing
 from covey.model.network import Embedded, Network
 from covey.model.pack import Pack
-from covey.rollouts import LATENT, Edit
+from covey.rollouts import LATENT, Edit, Prompt
 from covey.sampling.row import Feed
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -30,6 +31,9 @@ class _Cohort:
     vectors: Tensor | None
     """All that the rows have read, [B, L] and [B, L, width], for a model without a cache to read again."""
     edits: list[list[Edit]]
+    prompt: Prompt
+    position: int = 0
+    """The next position of an image-text model, which may count media otherwise than by tokens."""
 
     def select(self, members: list[int], keys: list[Hashable], keep: bool) -> "_Cohort":
         """A cohort of the given members. With `keep`, this one stays usable."""
@@ -38,7 +42,8 @@ class _Cohort:
         for state in cache.values():
             state.reorder_cache(index)
         vectors = None if self.vectors is None else self.vectors[index]
-        return _Cohort(keys, cache, self.tokens[index], vectors, [list(self.edits[member]) for member in members])
+        edits = [list(self.edits[member]) for member in members]
+        return replace(self, keys=keys, cache=cache, tokens=self.tokens[index], vectors=vectors, edits=edits)
 
 
 class PlainSession:
@@ -55,7 +60,7 @@ class PlainSession:
         logits = []
         for tree, rows in zip(pack.trees, keys, strict=True):
             tokens, vectors = pack.tokens[None, tree.index], embedded.vectors[None, tree.index]
-            prompt = _Cohort([], {}, tokens[:, :0], vectors[:, :0], [[]])
+            prompt = _Cohort([], {}, tokens[:, :0], vectors[:, :0], [[]], tree.prompt)
             logits.append(self._read(prompt, tokens, vectors, [tree.prompt.edits]))
             self._prompts |= dict.fromkeys(rows, prompt)
             self._cohorts |= dict.fromkeys(rows, prompt.select([0] * len(rows), list(rows), keep=True))
@@ -110,11 +115,22 @@ class PlainSession:
                 old + [replace(edit, at=edit.at + read) for edit in new]
                 for old, new in zip(cohort.edits, edits, strict=True)
             ]
-        inputs = {"inputs_embeds": vectors} if bool((tokens == LATENT).any()) else {"input_ids": tokens}
         flat = [replace(edit, at=row * tokens.shape[1] + edit.at) for row, own in enumerate(edits) for edit in own]
         with editing(self._network.layers if flat else [], flat):
-            output = self._network.stock(**inputs, **cohort.cache, **self._options)
+            output = self._forward(cohort, tokens, vectors)
         cohort.cache = {name: state for name, state in output.items() if name in _CACHE_NAMES}
         cohort.tokens, cohort.vectors, cohort.edits = tokens, None if cohort.cache else vectors, edits
         logits: Tensor = output.logits[:, -1]
         return logits
+
+    def _forward(self, cohort: _Cohort, tokens: Tensor, vectors: Tensor) -> Any:
+        stock, tower, options = self._network.stock, self._network.tower, cohort.cache | self._options
+        if tower is None:
+            inputs = {"inputs_embeds": vectors} if bool((tokens == LATENT).any()) else {"input_ids": tokens}
+            return stock(**inputs, **options)
+        prompts = [] if cohort.cache else [cohort.prompt] * len(tokens)
+        if cohort.cache:
+            # Left to itself, an M-RoPE model would go on from whichever prompt it read last.
+            options["position_ids"] = torch.full_like(tokens, cohort.position)
+        output, cohort.position = tower.run_plainly(stock, prompts, tokens, vectors, math.inf, **options)
+        return output

@@ -1,0 +1,184 @@
+"""The vision tower of a stock image-text model, run once for a prompt and not once for each of its rollouts."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from covey.errors import UserError
+from covey.model.media import Features, Media, collate, media_of
+from covey.model.pack import Pack
+from covey.rollouts import LATENT, Prompt
+
+PACKABLE = frozenset({"aria", "idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "smolvlm"})
+"""Models whose media reach the decoder through its input vectors and positions alone, under a causal mask."""
+
+_MOST_HELD = {"cpu": 4096, "cuda": 32768}
+
+
+def has_tower(stock: Any) -> bool:
+    return getattr(stock.config, "vision_config", None) is not None and stock.get_decoder() is not stock
+
+
+def tower_weights(stock: Any) -> list[nn.Parameter]:
+    """All that is neither decoder nor output head: the tower and its projector."""
+    text = {id(weight) for part in (stock.get_decoder(), stock.get_output_embeddings()) for weight in part.parameters()}
+    return [weight for weight in stock.parameters() if id(weight) not in text]
+
+
+class _Reached(Exception):
+    """The forward pass has come to the decoder."""
+
+
+@dataclass(frozen=True)
+class _Held:
+    """Features from the sampler's pass, with their graph and a mark of the weights that made them."""
+
+    features: Features
+    patches: int
+    weights: list[Any]
+
+
+class Tower:
+    """Has the model merge features and positions by its own code, and takes them at the decoder's door."""
+
+    def __init__(self, stock: Any) -> None:
+        self._stock = stock
+        self.frozen = not any(weight.requires_grad for weight in tower_weights(stock))
+        """Whether it stays as it is for the whole run, so that its features never go stale."""
+        self._name = uuid.uuid4().hex
+        self._held: WeakKeyDictionary[Media, _Held] = WeakKeyDictionary()
+        self._recompute = False
+        text = set(stock.get_decoder().modules())
+        for stack in stock.modules():
+            for block in stack if isinstance(stack, nn.ModuleList) and stack not in text else ():
+                block.forward = partial(self._run_block, block.forward)
+
+    @property
+    def held(self) -> int:
+        """How many patches' activations wait for a backward pass."""
+        return sum(held.patches for held in self._held.values())
+
+    def merge(self, pack: Pack, vectors: Tensor, room: float) -> tuple[Tensor, Tensor]:
+        """The pack's input vectors and positions with its media in place. `room` positions' activations fit."""
+        positions = pack.positions
+        trees = [(tree, media) for tree in pack.trees if (media := media_of(tree.prompt))]
+        if not self.frozen:
+            new = sum(self._patches(media) for _, media in trees if media not in self._held)
+            self._recompute = torch.is_grad_enabled() and len(pack) + self.held + new > room
+        for tree, media in trees:
+            features = self._features(tree.prompt, media, room)
+            at = torch.tensor([tree.index[place] for place in media.placeholders], device=pack.device)
+            vectors = vectors.index_copy(0, at, features.vectors.to(vectors))
+            if features.positions is not None:
+                own = features.positions.to(pack.device)
+                positions = positions.expand(len(own), -1).clone()
+                positions[:, tree.index] = own
+                for branch in tree.branches:
+                    positions[:, branch.span.start : branch.span.stop] += own.max() + 1 - len(tree.index)
+        return vectors, positions
+
+    def run_plainly(
+        self, module: Any, prompts: Sequence[Prompt], tokens: Tensor, vectors: Tensor, room: float, **options: Any
+    ) -> tuple[Any, int]:
+        """`module`'s own forward pass on [B, L] tokens, whose rows begin with `prompts`; and the next position.
+
+        The model finds placeholders by id, so it gets ids, and spliced `vectors` go in at the decoder.
+        """
+        following = tokens.shape[1]
+        spliced = tokens == LATENT
+
+        def enter(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            nonlocal following
+            if kwargs.get("position_ids") is not None:
+                following = int(kwargs["position_ids"].max()) + 1
+            if bool(spliced.any()):
+                kwargs = kwargs | {"inputs_embeds": torch.where(spliced[..., None], vectors, kwargs["inputs_embeds"])}
+            return args, kwargs
+
+        patches = sum(self._patches(media) for prompt in prompts if (media := media_of(prompt)))
+        self._recompute = torch.is_grad_enabled() and tokens.numel() + patches > room
+        inputs = collate(prompts, tokens.shape[1], tokens.device, vectors.dtype)
+        with self._stock.get_decoder().register_forward_pre_hook(enter, with_kwargs=True):
+            return module(input_ids=tokens.clamp(min=0), **inputs, **options), following
+
+    def _features(self, prompt: Prompt, media: Media, room: float) -> Features:
+        if self.frozen:
+            if self._name not in media.features:
+                with torch.no_grad():
+                    made = self._run(prompt, media)
+                positions = None if made.positions is None else made.positions.cpu()
+                media.features[self._name], media.loaded = Features(made.vectors.cpu(), positions), None
+            return media.features[self._name]
+        ahead, media.trains_next = media.trains_next, False
+        if torch.is_grad_enabled():
+            held = self._held.pop(media, None)
+            return held.features if held and held.weights == self._mark() else self._run(prompt, media)
+        patches = self._patches(media)
+        fits = self.held + patches <= min(room / 2, _MOST_HELD[self._embeddings.weight.device.type])
+        if not ahead or not fits or torch.is_inference_mode_enabled():
+            return self._run(prompt, media)
+        # The sampler's pass is the trainer's forward pass, if its graph is kept.
+        with torch.enable_grad():
+            self._held[media] = _Held(self._run(prompt, media), patches, self._mark())
+        return self._held[media].features
+
+    def _run(self, prompt: Prompt, media: Media) -> Features:
+        caught: dict[str, Any] = {}
+
+        def leave(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            caught.update(kwargs)
+            raise _Reached
+
+        like = self._embeddings.weight
+        tokens = torch.tensor([prompt.tokens], device=like.device).clamp(min=0)
+        inputs = collate([prompt], len(prompt.tokens), like.device, like.dtype)
+        try:
+            with (
+                self._stock.get_decoder().register_forward_pre_hook(leave, with_kwargs=True),
+                # Only the placeholders' vectors are kept, and those owe nothing to the token embeddings.
+                self._embeddings.register_forward_hook(lambda module, args, output: output.detach()),
+                suppress(_Reached),
+            ):
+                self._stock(input_ids=tokens, **inputs, use_cache=False)
+        except (ValueError, KeyError) as error:
+            raise UserError(
+                f"model.processor_kwargs: the processor's output does not fit the model ({error}). "
+                "A change of picture size may need a change of its token count too, such as image_seq_len."
+            ) from None
+        positions = caught.get("position_ids")
+        several_axes = positions is not None and positions.dim() == 3
+        return Features(
+            caught["inputs_embeds"][0, media.placeholders], caught["position_ids"][:, 0] if several_axes else None
+        )
+
+    @property
+    def _embeddings(self) -> Any:
+        return self._stock.get_input_embeddings()
+
+    def _mark(self) -> list[Any]:
+        """Differs after an update or a swap of weights. Fused optimisers do not count versions, so values are read."""
+        weights = tower_weights(self._stock)
+        values = torch.cat([weight.detach().flatten()[:64].float() for weight in weights]).tolist()
+        return [values, *((weight.data_ptr(), weight._version) for weight in weights)]
+
+    def _patches(self, media: Media) -> int:
+        """The tower's positions. Each costs about as much memory as one of the decoder's, or less."""
+        side = getattr(self._stock.config.vision_config, "patch_size", None)
+        area = side**2 if isinstance(side, int) else 14**2
+        pixels = [tensor for name, tensor in media.tensors.items() if name.startswith("pixel_values")]
+        return sum(len(tensor) if tensor.dim() == 2 else tensor.numel() // (3 * area) for tensor in pixels)
+
+    def _run_block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._recompute and not self.frozen and torch.is_grad_enabled():
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+        return forward(*args, **kwargs)
