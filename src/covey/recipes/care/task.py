@@ -1,0 +1,62 @@
+"""CARE's prompts, and the levels by which they are scored."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from covey.data.conversation import with_request
+from covey.data.media_task import MediaTask
+from covey.data.rows import Rows, where
+from covey.data.table import Table
+from covey.data.tasks import Progress
+from covey.errors import UserError, suggest
+from covey.policy import Policy
+from covey.recipes.care.accuracy import GRADERS, answer_span
+from covey.recipes.care.config import CareConfig
+from covey.recipes.care.seed_bench import LEVELS
+from covey.rollouts import Messages, Prompt, Rollout
+
+_FORMS = {
+    "multiple choice": "only the option's letter",
+    "numerical": "only the number",
+    "OCR": "only the text that you read",
+    "regression": "only the number",
+}
+
+
+class CareTask(MediaTask):
+    def __init__(self, table: Table, policy: Policy, config: CareConfig, folder: Path) -> None:
+        super().__init__(table, policy, config, None, folder)
+        self._instruction = config.care.instruction or ""
+
+    def content(self, row: dict[str, Any], progress: Progress) -> str | Messages:
+        form = _FORMS.get(row.get("problem_type") or "", "only your answer")
+        return with_request(super().content(row, progress), self._instruction.replace("{form}", form))
+
+    def target(self, prompt: Prompt) -> Rollout:
+        """A row's `reasoning` and its answer, in their tags. The answer's letter is known only after shuffling."""
+        reasoning, answer = prompt.row.get("reasoning"), prompt.row.get("answer")
+        if reasoning is None or answer is None or answer_span(str(answer)):
+            return super().target(prompt)
+        return self.response(f"<think>{reasoning}</think><answer>{answer}</answer>")
+
+    def score_levels(self, scores: Sequence[float | None]) -> dict[str, float]:
+        """The mean score at each of SEED-Bench-R1's levels, from the scores of the first rows."""
+        scored = [pair for pair in zip(_column(self.table, "level"), scores, strict=False) if pair[1] is not None]
+        by_level = {name: [score or 0.0 for level, score in scored if level == name] for name in LEVELS}
+        return {name: fmean(own) for name, own in by_level.items() if own}
+
+
+def check_problem_types(table: Table) -> None:
+    """An unknown type would score zero whatever the model said."""
+    known = [name for name in GRADERS if name]
+    for index, kind in enumerate(_column(table, "problem_type")):
+        if kind and kind not in known:
+            raise UserError(f"{where(table, index)}: problem_type is {kind!r:.80}. {suggest(str(kind), known)}")
+
+
+def _column(table: Table, name: str) -> list[Any]:
+    if not table or name not in table[0]:
+        return []
+    return [row[name] for row in (table.scan([name]) if isinstance(table, Rows) else table)]

@@ -1,0 +1,130 @@
+"""Pictures and videos decode to what a viewer would show, or are refused by name."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from covey.config.media import MediaConfig
+from covey.data import video
+from covey.data.images import Area, read_image
+from covey.data.media_files import MediaFile, Unreadable, locate
+from covey.data.video import frame_indices, read_video
+
+
+def saved(image, format, **options):
+    stream = io.BytesIO()
+    image.save(stream, format, **options)
+    return MediaFile("image", stream.getvalue())
+
+
+def ramp(path, frames=120, codec="libx264", rate=30, rotation=0, **options):
+    """Frame n has the grey level 2n."""
+    with av.open(str(path), "w", options=options) as container:
+        stream = container.add_stream(codec, rate=rate)
+        stream.width, stream.height, stream.gop_size = 64, 32, 10
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(frames):
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (64, 32), (2 * number,) * 3))))
+        container.mux(stream.encode())
+    return MediaFile("video", path)
+
+
+@pytest.mark.parametrize(
+    ("image", "format", "colour"),
+    [
+        (Image.new("L", (8, 8), 90), "PNG", (90, 90, 90)),
+        (Image.new("I;16", (8, 8), 90 * 257), "PNG", (90, 90, 90)),
+        (Image.new("RGBA", (8, 8), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("RGBA", (8, 8), (255, 0, 0, 128)), "PNG", (255, 127, 127)),
+        (Image.new("LA", (8, 8), (0, 0)), "PNG", (255, 255, 255)),
+        (Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG", (0, 255, 255)),
+    ],
+)
+def test_every_mode_becomes_rgb_on_white(image, format, colour):
+    assert read_image(saved(image, format)).getpixel((4, 4)) == pytest.approx(colour, abs=1)
+
+
+def test_a_picture_is_turned_by_its_exif_tag_from_a_file_or_from_memory():
+    image, exif = Image.new("RGB", (32, 16), "black"), Image.Exif()
+    image.paste("white", (0, 0, 16, 16))
+    exif[0x0112] = 6
+    file = saved(image, "JPEG", exif=exif)
+
+    for turned in map(read_image, [file, locate("image", Image.open(io.BytesIO(file.content)), [])]):
+        assert turned.size == (16, 32)
+        assert turned.getpixel((8, 4))[0] > 200 > 50 > turned.getpixel((8, 28))[0]
+
+
+@pytest.mark.parametrize(
+    ("area", "size", "fitted"),
+    [
+        (Area(3136, 200704, 28), (300, 200), (308, 196)),
+        (Area(3136, 200704, 28), (1920, 1080), (588, 336)),
+        (Area(100352, 105369, 28), (320, 240), (392, 280)),
+        (Area(most=100), (40, 10), (20, 5)),
+        (Area(factor=28), (300, 200), (300, 200)),
+    ],
+)
+def test_sizes_are_fitted_to_the_area(area, size, fitted):
+    assert area.fit(size) == fitted
+
+
+@pytest.mark.parametrize(
+    ("total", "fps", "expected"),
+    [(30, 30, [0, 10, 19, 29]), (105, 30, [0, 21, 42, 62, 83, 104]), (3, 30, [0, 2]), (1, 30, [0, 0])],
+)
+def test_frames_are_two_a_second_even_in_number_and_include_both_ends(total, fps, expected):
+    assert frame_indices(total, fps, MediaConfig()) == expected
+
+
+def test_a_long_video_gives_at_most_max_frames():
+    assert frame_indices(3001, 30, MediaConfig()) == list(range(0, 3001, 200))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.ts", "libx264"), ("a.avi", "mpeg4")]
+)
+def test_the_chosen_frames_are_decoded_and_few_others(tmp_path, monkeypatch, name, codec):
+    file, seen, time = ramp(tmp_path / name, codec=codec, rate=Fraction(30000, 1001)), set(), video._time
+    monkeypatch.setattr(video, "_time", lambda frame: seen.add(frame.pts) or time(frame))
+
+    clip = read_video(file, MediaConfig(max_frames=4), Area())
+
+    assert (clip.total, clip.indices) == (120, [0, 40, 79, 119])
+    assert clip.fps == pytest.approx(29.97, abs=0.01)
+    with av.open(str(file.content)) as container:
+        everything = [frame.to_image() for frame in container.decode(video=0)]
+    assert [frame.tobytes() for frame in clip.frames] == [everything[index].tobytes() for index in clip.indices]
+    assert len(seen) < 60
+
+
+def test_a_video_filmed_sideways_is_set_upright(tmp_path):
+    assert read_video(ramp(tmp_path / "a.mp4", 4, rotation=90), MediaConfig(), Area()).frames[0].size == (32, 64)
+
+
+def test_damaged_files_are_refused_by_name(tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8))
+    whole = ramp(tmp_path / "whole.mp4", movflags="faststart").content.read_bytes()
+    cases = {
+        "cut.jpg": (saved(noise, "JPEG").content[:1500], "truncated"),
+        "words.png": (b"hello", "not a picture"),
+        "huge.png": (saved(Image.new("1", (9_000, 9_000)), "PNG").content, "9,000 × 9,000"),
+        "cut.mp4": (whole[:-600], "cut short"),
+        "words.mp4": (b"hello", "cannot be decoded"),
+        "list.mp4": (b"ffconcat version 1.0\nfile whole.mp4\n", "cannot be decoded"),
+    }
+    for name, (content, reason) in cases.items():
+        (tmp_path / name).write_bytes(content)
+        file = MediaFile("video" if name.endswith("mp4") else "image", tmp_path / name)
+        with pytest.raises(Unreadable, match=f"{name}.*{reason}"):
+            read_image(file) if file.kind == "image" else read_video(file, MediaConfig(), Area(), glance=True)
+
+
+def test_an_address_is_never_fetched():
+    with pytest.raises(Unreadable, match="downloads no media"):
+        locate("image", {"url": "https://example.invalid/a.png"}, [])
