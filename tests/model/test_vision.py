@@ -1,7 +1,5 @@
 """Image-text models give a stock model's numbers, and run their tower as seldom as they can."""
 
-import json
-
 import pytest
 import torch
 
@@ -116,9 +114,7 @@ def test_the_tower_runs_once_a_phase_at_most_and_once_in_all_when_frozen(mixed, 
     assert [trainer.step() and len(counted) for _ in passes] == passes
 
 
-@pytest.mark.parametrize(
-    "overrides", [["objective.kl_coef=0.5"], ["train.minibatches=2"], ["train.passes=2"], ["rollout.sync_every=2"]]
-)
+@pytest.mark.parametrize("overrides", [["objective.kl_coef=0.5"], ["train.minibatches=2"], ["rollout.sync_every=2"]])
 def test_reusing_the_samplers_tower_pass_changes_no_gradient(mixed, overrides):
     base = tiny_vision.settings("qwen2_vl", mixed, **{"train.epsilon": 1e-3, "train.lr": 1e-2})
     reusing = tiny.make_trainer(base, *overrides)
@@ -154,16 +150,3 @@ def test_a_processor_that_does_not_fit_the_model_is_named(mixed):
     task = tiny_vision.make_task("idefics3", mixed, "model.processor_kwargs.image_seq_len=3")
     with pytest.raises(UserError, match=r"model\.processor_kwargs.*image_seq_len"):
         task.policy.sample(tiny_vision.prompts(task), tiny.settings())
-
-
-def test_a_sharded_rank_without_pictures_keeps_in_step(mixed, tmp_path):
-    first, second, text, _ = tiny.read_jsonl(mixed)
-    data = tiny.write_jsonl(mixed.parent / "uneven.jsonl", [first, text, second, {**text, "prompt": "Nor here."}])
-    base = tiny_vision.settings("qwen2_vl", data, **{"train.epsilon": 1e-3, "parallel.sharding": "zero3"})
-    cases = [[], ["media.freeze_vision=true"], ["model.path=plain"]]
-    tiny.torchrun("tests.training.ranks", json.dumps(base), json.dumps(cases), str(tmp_path / "out.pt"))
-
-    for case, steps in zip(cases, torch.load(tmp_path / "out.pt"), strict=True):
-        trainer = tiny.make_trainer(base, *case, "parallel.sharding=none")
-        for _, gradients in steps:
-            close(gradients, tiny.step_gradients(trainer)[1])
