@@ -1,7 +1,7 @@
 """Settings under `media`."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -26,9 +26,9 @@ class MediaConfig(Section):
     """As `max_pixels`, for each frame of a video."""
     fps: PositiveFloat = 2.0
     """Frames taken for each second of video, within the two limits below."""
-    min_frames: int = Field(4, ge=2)
+    min_frames: Annotated[int, Field(ge=2)] = 4
     """The fewest frames taken from a video that has as many. `max_frames` prevails over it."""
-    max_frames: int = Field(16, ge=2)
+    max_frames: Annotated[int, Field(ge=2)] = 16
     """The most frames taken from a video."""
     freeze_vision: bool = False
     """Do not train the vision tower or its projector, and keep their features from step to step."""
