@@ -1,0 +1,98 @@
+"""BudgetThinker (arXiv 2508.17196): control tokens count a budget down, and SFT and RL teach keeping to it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.recipes.budget.config import BudgetConfig
+from covey.recipes.budget.demo import write_demo_data
+from covey.recipes.budget.rewards import text_rewards
+
+if TYPE_CHECKING:
+    import torch
+
+    from covey.data.tasks import Task
+    from covey.policy import Policy
+    from covey.recipes.budget.policy import BudgetPolicy
+    from covey.recipes.budget.tasks import BudgetTask
+    from covey.rollouts import Group
+    from covey.training.stage import Parts, Stage
+
+log = logging.getLogger(__name__)
+
+
+class Budget(Recipe[BudgetConfig]):
+    config_type = BudgetConfig
+
+    def policy(self, config: BudgetConfig, device: torch.device) -> Policy:
+        from covey.recipes.budget.policy import BudgetPolicy
+
+        return BudgetPolicy.with_controls(config, device)
+
+    def task(self, config: BudgetConfig, policy: Policy, split: Literal["train", "eval"]) -> Task | None:
+        from covey.data.table import read_table
+        from covey.recipes.budget.tasks import BudgetTask, TraceTask
+
+        kind, source = BudgetTask, getattr(config.data, split)
+        if (split, config.train.method) == ("train", "sft"):
+            kind, source = TraceTask, config.budget.traces or source
+        if source is None:
+            return None
+        return kind(read_table(source, config.data), cast("BudgetPolicy", policy), config)
+
+    def text_rewards(self, config: BudgetConfig) -> dict[str, Callable[..., Any]]:
+        return text_rewards(config.budget)
+
+    def prepare(self, config: BudgetConfig, device: torch.device) -> None:
+        if config.budget.traces and not config.stages and config.train.method == "rl":
+            raise UserError("budget.traces: this run has no SFT stage to read them. Train budget/both instead.")
+
+    def assemble(self, stage: Stage[BudgetConfig]) -> Parts:
+        config, policy = stage.config, cast("BudgetPolicy", stage.policy)
+        supervised = config.train.method == "sft"
+        policy.control_weight = config.budget.control_weight if supervised else 1.0
+        if not supervised:
+            largest = config.training_budgets[-1]
+            _warn_if_short(largest, config.budget.training_cap(largest, config.rollout.max_new_tokens))
+            if policy.untaught and stage.index == 0:
+                log.warning(
+                    "The control tokens are new to this model. The preset budget/both teaches them by SFT first."
+                )
+        return super().assemble(stage)
+
+    def evaluate(self, stage: Stage[BudgetConfig], task: Task) -> dict[str, Any]:
+        from covey.recipes.budget.sweep import evaluate
+
+        config = stage.config
+        _warn_if_short(config.sweep[-1], config.eval.max_new_tokens or config.rollout.max_new_tokens)
+        return evaluate(stage, cast("BudgetTask", task))
+
+    def generate(self, config: BudgetConfig, policy: Policy, prompts: Sequence[Any]) -> list[Group]:
+        from covey.data.tasks import Progress, as_rows
+        from covey.recipes.budget.tasks import BudgetTask
+
+        task = BudgetTask(as_rows(prompts), cast("BudgetPolicy", policy), config)
+        requests = [task.prompt(index, Progress()) for index in range(len(task))]
+        _warn_if_short(max((request.budget for request in requests), default=0), config.rollout.max_new_tokens)
+        return policy.sample(requests, config.rollout, config.train.seed)
+
+    def write_demo_data(self, config: BudgetConfig, folder: Path) -> None:
+        write_demo_data(folder)
+
+
+def _warn_if_short(budget: int, limit: int) -> None:
+    if limit < budget:
+        log.warning(
+            "Responses are cut off at %d tokens, short of their budget of %d. "
+            "Raise rollout.max_new_tokens, or lower the budgets (budget.tokens sets them all).",
+            limit,
+            budget,
+        )
+
+
+RECIPE = Budget()

@@ -1,0 +1,122 @@
+"""Problems with a budget for RL and evaluation, and reasoning traces with a budget for SFT."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import TYPE_CHECKING, Any
+
+from covey.data.rows import Without, where
+from covey.data.table import Table
+from covey.data.tasks import ChatTask, Progress
+from covey.errors import UserError
+from covey.recipes.budget import wording
+from covey.recipes.budget.config import BudgetConfig
+from covey.recipes.budget.controls import Request
+from covey.recipes.budget.traces import Trace, read_trace
+from covey.rollouts import Rollout
+
+if TYPE_CHECKING:
+    from covey.recipes.budget.policy import BudgetPolicy
+
+log = logging.getLogger(__name__)
+
+_FRAME_TOKENS = 1024
+"""Allowed for the chat template, the note and the control tokens."""
+
+
+class BudgetTask(ChatTask):
+    """A row's own `budget` column comes before the curriculum."""
+
+    def __init__(self, table: Table, policy: BudgetPolicy, config: BudgetConfig) -> None:
+        super().__init__(table, policy, config.data)
+        self._controls, self._run, self._settings = policy.controls, config, config.budget
+
+    def prompt(self, index: int, progress: Progress) -> Request:
+        settings = self._settings
+        if not progress.training:
+            return self.answering(index, self._own_budget(index) or settings.tokens or settings.curriculum[-1])
+        budget = self._own_budget(index) or settings.at(progress.step, progress.epoch, progress.seed)
+        request = self._request(index, budget)
+        request.max_new_tokens = settings.training_cap(budget, self._run.rollout.max_new_tokens)
+        request.kept = settings.kept(budget)
+        return request
+
+    def screen(self) -> None:
+        if "budget" in self.table[0]:
+            for index in range(len(self)):
+                self._settings.require_usable(self._own_budget(index) or 1, where(self.table, index))
+        super().screen()
+
+    def answering(self, index: int, budget: int, most: int | None = None) -> Request:
+        """A request that runs to B′, or to `most` tokens, and is then made to answer."""
+        request = self._request(index, budget)
+        request.max_new_tokens = min(self._settings.enforced(budget), most or self._run.rollout.max_new_tokens)
+        request.answer_tokens = self._settings.answer_tokens
+        return request
+
+    def _request(self, index: int, budget: int) -> Request:
+        self._settings.require_usable(budget, where(self.table, index))
+        row = dict(self.table[index])
+        content = wording.with_note(row["prompt"], budget, self._settings)
+        tokens = self.encode(content)
+        return Request(str(index), tokens, content, row | {"budget": budget})
+
+    def _own_budget(self, index: int) -> int | None:
+        value: Any = self.table[index].get("budget")
+        if value is None or value == "":
+            return None
+        digits = str(value).strip().removesuffix(".0")
+        if not (digits.isdecimal() and len(digits) < 10 and int(digits)):
+            raise UserError(f"{where(self.table, index)}: its budget is {value!r}. Give a positive number of tokens.")
+        return int(digits)
+
+
+class TraceTask(BudgetTask):
+    """Each trace gets the smallest round budget that it keeps to, with its control tokens and its stop token."""
+
+    def prompt(self, index: int, progress: Progress) -> Request:
+        if budget := self._own_budget(index):
+            return self._request(index, budget)
+        step = self._settings.round_to
+        given = self._given(self._request(index, step))
+        budget = -(-len(given.tokens) // step) * step
+        while len(self._controls.splice(given, budget).tokens) > budget:
+            budget += step
+        return self._request(index, budget)
+
+    def target(self, prompt: Any) -> Rollout:
+        return self._controls.splice(self._given(prompt), prompt.budget)
+
+    def screen(self) -> None:
+        """Also refuses a row without a trace, and applies `data.overlong` to traces that outgrow the context."""
+        super().screen()
+        context = self.policy.network.context_length or math.inf
+        overlong = []
+        for index, row in enumerate(self.table):
+            # Text has no more tokens than bytes, so most rows need no tokenizing.
+            size = len(f"{row['prompt']}{self._trace(row, index)}".encode())
+            if size + _FRAME_TOKENS > context and self._whole_length(index) > context:
+                overlong.append(index)
+        if not overlong:
+            return
+        found = (
+            f"{len(overlong):,} of {len(self):,} traces do not fit the model's context of {context:,} tokens. "
+            f"The first is {where(self.table, overlong[0])}"
+        )
+        if self.config.overlong == "refuse":
+            raise UserError(f"{found}. Traces are never cut: set data.overlong=drop, or shorten them.")
+        log.warning("%s. They are dropped.", found)
+        self.table = Without(self.table, overlong)
+
+    def _whole_length(self, index: int) -> int:
+        request = self.prompt(index, Progress())
+        return len(request.tokens) + len(self.target(request).tokens)
+
+    def _trace(self, row: dict[str, Any], index: int) -> Trace:
+        return read_trace(row, self._settings.trace_key, where(self.table, index))
+
+    def _given(self, request: Request) -> Rollout:
+        trace = self._trace(request.row, int(request.id))
+        ending = self.policy.tokenizer.decode(request.tokens[-2 * len(wording.THINK) :])
+        return self.response(wording.target(trace.reasoning, trace.answer, ending.rstrip().endswith(wording.THINK)))

@@ -1,0 +1,59 @@
+"""Loads a model that has the control tokens, adding those that it lacks."""
+
+from typing import Any
+
+import torch
+from transformers import AddedToken
+
+from covey.config.model import ModelConfig
+from covey.errors import UserError
+from covey.model import loading
+
+
+def load_with_tokens(config: ModelConfig, tokens: list[str], device: torch.device) -> tuple[Any, Any, bool]:
+    """The model, its tokenizer, and whether any token is new to them. Under LoRA the tokens' rows train too."""
+    tokenizer = loading.load_tokenizer(config)
+    known = tokenizer.get_vocab()
+    spellings = {
+        token: tokenizer(token, add_special_tokens=False)["input_ids"] for token in tokens if token not in known
+    }
+    tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in tokens], special_tokens=True)
+
+    base = loading.base_name(config)
+    if base != config.name and spellings:
+        raise UserError(
+            f"model.name: the adapter in {config.name} was trained without these control tokens. "
+            "Merge it with `covey export`, and start from the merged model."
+        )
+    # The embeddings must have their final size before an adapter wraps them.
+    whole = base == config.name and config.lora is None
+    model = loading.load_model(config.model_copy(update={"name": base, "lora": None}), device, trained=whole)
+    if len(tokenizer) > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    _initialise(model, {tokenizer.convert_tokens_to_ids(token): pieces for token, pieces in spellings.items()})
+
+    if base != config.name:
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, config.name, is_trainable=True)
+    elif config.lora:
+        rows = dict.fromkeys(_embedding_names(model), tokenizer.convert_tokens_to_ids(tokens))
+        model = loading.add_lora(model, config.lora, trainable_token_indices=rows)
+    return model, tokenizer, bool(spellings)
+
+
+@torch.no_grad()
+def _initialise(model: Any, spellings: dict[int, list[int]]) -> None:
+    """A new token starts as the mean of the pieces that spell it, so no two are alike and every rank agrees."""
+    output = model.get_output_embeddings()
+    biases = [] if getattr(output, "bias", None) is None else [output.bias]
+    for table in (model.get_input_embeddings().weight, output.weight, *biases):
+        for token, pieces in spellings.items():
+            table[token] = table[pieces].float().mean(0)
+
+
+def _embedding_names(model: Any) -> list[str]:
+    """PEFT makes a tied output head follow the input embeddings, so only an untied one is named."""
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    wanted = [inputs] if outputs.weight is inputs.weight else [inputs, outputs]
+    return [name for name, module in model.named_modules() if module in wanted]
