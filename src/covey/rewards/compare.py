@@ -15,6 +15,7 @@ _LONGEST = 1_000
 _DEEPEST = 8
 _NAME = r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\([a-z]\))?|\([a-z](?:, ?[a-z])+\)"
 _NAMED = re.compile(rf"({_NAME}) ?(?:=|\\in\b) ?(.+)")
+_CLOCK = re.compile(r"[012]?\d:[0-5]\d")
 _EQUALS = re.compile(r"(?<![<>!])=")
 _SEPARATOR = r"[,;]? ?\b(?:or|and)\b|;|,"
 _BRACKETED = re.compile(r"(\\\{|\\langle|[{(\[])(.*?)(\\\}|\\rangle|[})\]])")
@@ -59,15 +60,17 @@ def _same_amount(given: str, wanted: str, exact_only: bool) -> bool | None:
     x, y = read_number(a), read_number(b)
     if x is not None and y is not None:
         return any(x * f == y or is_rounding(a, y / f) or is_rounding(b, x * f) for f in _factors(unit_a, unit_b, x))
+    if _CLOCK.fullmatch(a) and _CLOCK.fullmatch(b):
+        return a.lstrip("0") == b.lstrip("0") and conversion(unit_a, unit_b) == 1
     if exact_only:
         return None
     # A parser would take a word for a product of its letters, and so accept any anagram.
     if any(is_word(word) for word in re.findall(r"(?<![\\a-zA-Z{])[a-zA-Z]+", f"{a} {b}")):
         return False
 
-    from covey.rewards.symbolic import approximate, same_formula
+    from covey.rewards.symbolic import TRIGONOMETRY, approximate, same_formula
 
-    if has_variables(a) or has_variables(b):
+    if has_variables(a) or has_variables(b) or TRIGONOMETRY.search(a + b):
         return same_formula(given, wanted)
     for factor in _factors(unit_a, unit_b, x):
         if is_long_decimal(a) and (value := approximate(b)) is not None and is_rounding(a, value / factor):
@@ -124,7 +127,9 @@ def _same_collection(given: str, wanted: str, same: Callable[[str, str], bool]) 
             return same(a[0], b[0])
         # An inequality or a named tuple may still equal an interval or a tuple.
         return None if re.search(r"[=<>]|\\(?:[lgn]e|in\b|cup|mathbb|begin)", single) else False
-    if {kind_a, kind_b} <= {"set", "list"}:
+    # Bare values answer `x = 1, y = 2` in that order.
+    names = sorted(len({match[1] for match in map(_NAMED.fullmatch, side) if match}) for side in (a, b))
+    if {kind_a, kind_b} <= {"set", "list"} and not (names[0] == 0 and names[1] > 1):
         return _pair_off(a, b, same)
     fitting = kind_a == kind_b or {kind_a, kind_b} == {"list", "()"}
     return fitting and len(a) == len(b) and all(map(same, a, b))

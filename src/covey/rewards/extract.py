@@ -15,7 +15,8 @@ _STATEMENT = re.compile(
     r"(?:\*\*(?=\s))?\s*+",
     re.IGNORECASE,
 )
-_SENTENCE_END = re.compile(r"(?<!\b[A-J])[.!?](?:\*\*)?(?=\s|$)(?<!\d!)|\n")
+_SENTENCE_END = re.compile(r"(?<!\b[A-J])(?<!\\)[.!?](?:\*\*)?(?=\s|$)|\n")
+_RETRACTION = re.compile(r"\b(?:wait|wrong|mistake|correction|actually)\b", re.IGNORECASE)
 
 _HEDGES = {"or", "maybe", "perhaps", "possibly", "alternatively", "either", "might", "could"}
 _FILLERS = _HEDGES | {"and", "also", "else", "even", "it", "is", "be", "may", "text", "quad", "qquad"}
@@ -56,7 +57,11 @@ def marked_answers(text: str) -> list[str] | None:
     hashes = [Span(*m.span(), m[1].strip()) for m in _HASHES.finditer(text) if _is_answer_line(m, text)]
     if hashes and (not boxes or hashes[-1].start >= boxes[-1].end):
         return offered(text, hashes)
-    return offered(text, boxes) if boxes else None
+    if not boxes:
+        return None
+    retraction = _RETRACTION.search(text, boxes[-1].end)
+    revised = stated_answer(text[retraction.end() :]) if retraction else None
+    return [revised] if revised and re.match(r"\W{0,4}\d", revised) else offered(text, boxes)
 
 
 def stated_answer(text: str, whole_line: bool = False) -> str | None:

@@ -13,6 +13,9 @@ from covey.rewards.prose import final_values
 _MOST_FORMS = 4
 """How many ways of writing one answer are recognised as such. More are a list of guesses."""
 
+_SENTENCE = re.compile(r"[A-Z][a-z]*,? [a-z']{2,} |(?i:about|approximately|exactly) ")
+_QUALIFIED = re.compile(r"\b(?:at least|at most|than|except|up to)\b", re.IGNORECASE)
+
 
 class Grade(NamedTuple):
     correct: bool
@@ -74,7 +77,7 @@ def merge_equivalent(answers: list[str | None]) -> list[str | None]:
 def _unwrap_sentence(answer: str) -> list[str]:
     """A marker may hold a sentence, such as "She has 12 left", in place of a value."""
     plain = tidy(answer[:200])
-    if stated_answer(plain) or re.match(r"[A-Z][a-z]*,? (?:[a-z']{2,} )+", plain):
+    if stated_answer(plain) or (_SENTENCE.match(plain) and not _QUALIFIED.search(plain)):
         return final_values(answer) or [answer]
     return [answer] if plain else []
 

@@ -14,11 +14,13 @@ _WORD = r"[A-Za-z]{2,}(?:/[A-Za-z]+)?(?:\^\{-?\d\})?"
 # A value is what lies between words and the punctuation of sentences.
 _PROSE = re.compile(
     rf"(?P<formula>\\(?:begin|end)\{{\w+\}}|\\[A-Za-z]+)|</?[a-z]+>|<<[^<>]*>>|{_WORD}"
-    r"|['’][a-z]+|\b[aAI](?= [a-z]{{2}})"
-    r"|[.:;](?!\d)|(?<![\d)])!|[?\n\"“”#—]|[^\x00-\x7f°€£¥₹¢]+"
+    r"|['’][a-z]+|\b[aAI](?= [a-z]{2})"
+    r"|[.:;](?!\d)|[!?\n\"“”#—]|[^\x00-\x7f°€£¥₹¢]+"
 )
 _LIST_MARK = re.compile(r"^ ?(?:\d+[.)]|[-*•]) (?=\S)", re.MULTILINE)
-_ASIDE = re.compile(r"(?<=[\w%°]) \((?=[^()]*(?:[a-z]{2}|\d ?(?:[-+*/=]|\\times) ?\d))[^()]*\)(?=[.,]|$| [a-z]{2})")
+_ASIDE = re.compile(
+    r"(?<=[\w%°]) \((?=[^()]*(?:(?<![\\a-z])[a-z]{2}|\d ?(?:[-+*/=]|\\times) ?\d))[^()]*\)(?=[.,]|$| [a-z]{2})"
+)
 _UNFINISHED = re.compile(r"(?:\$?[\d.,]+)? ?(?:(?:[+*]|(?<=\d) ?-| / |\\times|\\cdot|\\div) ?\$?[\d.,]* ?)+")
 _DENIAL = re.compile(r"(?:\bnot|n't)(?: be)? ?$")
 _ONE_WORD = re.compile(r"\(?[A-Za-z]\)?|(?i:yes|no|true|false)")
@@ -111,7 +113,7 @@ def _values(plain: str) -> list[Span]:
     values, start = [], 0
     for gap in [*(match.span() for match in _PROSE.finditer(plain) if not match["formula"]), (len(plain),) * 2]:
         run = plain[start : gap[0]]
-        if re.search(r"\d|\\(?:pi|infty|frac|sqrt|emptyset)", run):
+        if re.search(r"\d|\\(?:pi|infty|frac|sqrt|emptyset|sin|cos|tan|cot|log|ln)", run):
             # The hyphen of `COVID-19` is no minus sign.
             text = _trim(run.removeprefix("-") if plain[start - 1 : start].isalpha() else run)
             unit = _unit_at(plain, gap[0]) if text and not run.rstrip().endswith(",") else ""

@@ -15,6 +15,9 @@ from math_verify.grader import should_treat_as_complex, verify
 # It warns that its own timeout is off. That one needs signals, so it fails in threads; ours kills the worker.
 logging.getLogger("math_verify.grader").setLevel(logging.ERROR)
 
+TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
+"""In these functions, degrees are part of the formula and not its unit."""
+
 # The parser's own removal of units is off: it would read `3t` as 3.
 _NORMALISATION = NormalizationConfig(malformed_operators=True, nits=True, boxed="none")
 _DEEPEST = 10
@@ -45,13 +48,20 @@ def _parse(text: str) -> Any:
         return None
     text = text.replace("°", r"^\circ ").replace("%", r"\%")
     try:
-        parsed = latex2sympy(text, is_real=not should_treat_as_complex(text), normalization_config=_NORMALISATION)
+        parsed = latex2sympy(
+            text,
+            is_real=not should_treat_as_complex(text),
+            convert_degrees=bool(TRIGONOMETRY.search(text)),
+            normalization_config=_NORMALISATION,
+        )
         if any(
             _is_huge(node) for node in sympy.postorder_traversal(parsed.as_immutable() if parsed.is_Matrix else parsed)
         ):
             return None
-        decimals = {number: sympy.Rational(str(number)) for number in parsed.atoms(sympy.Float)}
-        return parsed.xreplace(decimals) if decimals else parsed
+        exact = {number: sympy.Rational(str(number)) for number in parsed.atoms(sympy.Float)}
+        if isinstance(parsed, sympy.Expr) and [str(symbol) for symbol in parsed.free_symbols] == ["i"]:
+            exact |= dict.fromkeys(parsed.free_symbols, sympy.I)
+        return parsed.xreplace(exact) if exact else parsed
     except Exception:  # The parser raises plain `Exception` for bad syntax.
         return None
 

@@ -37,6 +37,8 @@ _TABLE = {
     "degree": {"1": "° deg degree"},
     "radian": {"1": "rad radian"},
     "percent": {"1": "% percent pct"},
+    "morning": {"1": "am"},
+    "afternoon": {"1": "pm"},
     "force": {"1": "N newton"},
     "energy": {"1": "J joule", "1000": "kj kilojoule"},
     "power": {"1": "W watt", "1000": "kw kilowatt"},
@@ -50,7 +52,7 @@ _KNOWN = {
     for name in names.split()
 }
 _CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee", "¢": "cent"}
-_MULTIPLES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_MULTIPLES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _POWERS = {"square": 2, "sq": 2, "cubic": 3}
 _SCALES = {"c": "celsius", "celsius": "celsius", "f": "fahrenheit", "fahrenheit": "fahrenheit"}
 _SHORTHAND = {"mph": "mi / h", "kph": "km / h", "per cent": "%", "squared": "^{2}", "cubed": "^{3}"}
