@@ -122,6 +122,7 @@ def taught(tiny_model, tmp_path_factory):
         data={"train": rows, "eval": rows},
         train=settings,
         rollout={"max_new_tokens": 4},
+        reward_workers={"count": 0},
         output=folder / "run",
     )
     return SimpleNamespace(folder=result.folder, evals=result.evals, rows=rows)
