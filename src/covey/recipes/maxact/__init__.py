@@ -1,0 +1,85 @@
+"""From a direction in the residual stream to a text that excites it: SFT, then Dr. GRPO, with activation injection."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from covey.errors import UserError
+from covey.recipe import Recipe
+from covey.recipes.maxact.config import MaxactConfig, is_bank
+
+if TYPE_CHECKING:
+    import torch
+
+    from covey.data.tasks import Task
+    from covey.policy import Policy
+    from covey.rollouts import Group
+    from covey.training.stage import Parts, Stage
+
+
+class Maxact(Recipe[MaxactConfig]):
+    config_type = MaxactConfig
+    needs_native_sampler = "edits a layer's output while it samples"
+
+    def check(self, config: MaxactConfig) -> None:
+        data, bank = config.data, config.maxact.bank
+        if data.train is None:
+            raise UserError("data.train: no data was given. Set it to a corpus of texts, or to a bank's folder.")
+        super().check(config)
+        if config.model.lora is None and not (Path(config.model.name) / "adapter_config.json").exists():
+            raise UserError("model.lora: the reward reads the model with its adapter off, so it needs one. Set a rank.")
+        if data.eval is not None and not is_bank(data.eval):
+            raise UserError(f"data.eval: {data.eval} has no vecs.f32. Give a bank's folder, or leave it unset.")
+        if is_bank(data.train):
+            return
+        if bank.features and config.maxact.sae is None:
+            raise UserError("maxact.bank.features: these come from a sparse autoencoder. Set maxact.sae.")
+        if not (bank.clusters or bank.activations or bank.features or bank.random):
+            raise UserError("maxact.bank: it would be empty. Raise clusters, activations, features or random.")
+
+    def prepare(self, config: MaxactConfig, device: torch.device) -> None:
+        from covey.recipes.maxact.prepare import prepare
+
+        prepare(config, device)
+
+    def task(self, config: MaxactConfig, policy: Policy, split: Literal["train", "eval"]) -> Task:
+        from covey.recipes.maxact.task import held_out_task, training_task
+
+        return (training_task if split == "train" else held_out_task)(config, policy)
+
+    def assemble(self, stage: Stage[MaxactConfig]) -> Parts:
+        from covey.recipes.maxact.injection import check_injection
+        from covey.recipes.maxact.rewards import activation_rewards
+
+        check_injection(stage)
+        parts = super().assemble(stage)
+        if stage.config.train.method == "rl":
+            parts.rewards[:0] = activation_rewards(stage)
+        return parts
+
+    def evaluate(self, stage: Stage[MaxactConfig], task: Task) -> dict[str, Any]:
+        from covey.recipes.maxact.evaluation import evaluate
+
+        return evaluate(stage, task)
+
+    def generate(self, config: MaxactConfig, policy: Policy, prompts: Sequence[Any]) -> list[Group]:
+        """Each of `prompts` is a file of directions, a feature's index or a vector."""
+        from covey.recipes.maxact.generation import generate
+
+        return generate(config, policy, prompts)
+
+    def show(self, group: Group) -> list[Any]:
+        from covey.recipes.maxact.generation import highlight
+
+        return [highlight(rollout.notes) for rollout in group.rollouts]
+
+    def write_demo_data(self, config: MaxactConfig, folder: Path) -> None:
+        from covey.data.word_problems import write_rows
+        from covey.recipes.maxact.sentences import sentences
+
+        write_rows(folder / "corpus.jsonl", [{"text": text} for text in sentences(2000)])
+
+
+RECIPE = Maxact()

@@ -1,0 +1,58 @@
+"""A bank's records as prompts."""
+
+from pathlib import Path
+
+import numpy as np
+
+from covey.data.tasks import ChatTask, Progress, Task
+from covey.errors import UserError
+from covey.policy import Policy
+from covey.recipes.maxact.bank import FORMAT_VERSION, Bank, Entry, Rows
+from covey.recipes.maxact.config import MaxactConfig, bank_folder, is_bank
+from covey.recipes.maxact.injection import Prompter
+from covey.recipes.maxact.scorer import encode
+from covey.rollouts import Prompt, Rollout
+
+HELD_OUT = "held_out"
+SPLIT = "split.npz"
+
+
+class DirectionTask(Task):
+    def __init__(self, bank: Bank | list[Entry], records: Rows, policy: Policy, config: MaxactConfig) -> None:
+        self._bank, self._records, self._policy = bank, records, policy
+        self._prompter = Prompter(policy, config)
+        self._stop = ChatTask([], policy, config.data).response("").tokens
+        self._longest = config.maxact.max_target_tokens
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def prompt(self, index: int, progress: Progress) -> Prompt:
+        number = int(self._records[index])
+        return self._prompter(str(number), self._bank[number])
+
+    def target(self, prompt: Prompt) -> Rollout:
+        """A text that is cut loses its stop token too, since it does not end there."""
+        text = prompt.row["target_text"]
+        return Rollout.given([*encode(self._policy, text), *self._stop][: self._longest], text)
+
+
+def training_task(config: MaxactConfig, policy: Policy) -> DirectionTask:
+    """SFT sees every text, and RL each direction once an epoch. Neither sees a held-out direction."""
+    folder = bank_folder(config)
+    source = folder if is_bank(str(folder)) else Path(str(config.data.train))
+    bank = Bank(source, policy.network.config.hidden_size)
+    with np.load(folder / SPLIT, allow_pickle=False) as split:
+        if split["version"] != FORMAT_VERSION or split["sizes"].tolist() != bank.sizes:
+            raise UserError(f"data.train: {source} has changed since the run began. Restore it, or start a new run.")
+        records = split[config.train.method]
+    if not len(records):
+        raise UserError(
+            "data.train: no direction has a target_text for SFT to imitate. Add texts, or set stages.sft=null."
+        )
+    return DirectionTask(bank, records, policy, config)
+
+
+def held_out_task(config: MaxactConfig, policy: Policy) -> DirectionTask:
+    bank = Bank(Path(config.data.eval or bank_folder(config) / HELD_OUT), policy.network.config.hidden_size)
+    return DirectionTask(bank, bank.census().distinct(np.arange(len(bank))), policy, config)
