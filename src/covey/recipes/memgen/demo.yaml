@@ -13,7 +13,7 @@ rollout:
   max_new_tokens: 24
   temperature: 0.7
 eval:
-  max_new_tokens: 48
+  max_new_tokens: 160  # The bare reasoner is wordy, and cutting it off would flatter the memory.
 rewards: [math]
 stages:
   sft:
