@@ -29,4 +29,4 @@ stages:
       train: ${COVEY_RUN}/data/annotations/warm_start.jsonl
     train: {method: sft, prompts_per_step: 2, steps: 10, lr: 5e-5}
   rl:
-    train: {prompts_per_step: 4, steps: 12, lr: 2e-5}
+    train: {prompts_per_step: 4, steps: 40, lr: 2e-5}

@@ -26,4 +26,4 @@ stages:
       train: ${COVEY_RUN}/data/warm.jsonl
     train: {method: sft, prompts_per_step: 2, steps: 10, lr: 1e-4}
   rl:
-    train: {prompts_per_step: 6, steps: 12, lr: 2e-5}
+    train: {prompts_per_step: 6, steps: 40, lr: 2e-5}
