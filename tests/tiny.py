@@ -26,6 +26,8 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 END, START, STOP = 0, 1, 2
 VOCABULARY = 259
+UNEVEN = {"model.stop_tokens": list("ABCDEFGHIJKLMNOPQRSTUVWXYZ")}
+"""With these, responses end at different lengths."""
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
