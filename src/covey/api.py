@@ -49,8 +49,6 @@ def train(recipe: str | Path = "grpo", *overrides: str | Mapping[str, Any], **se
     for section, key in (("model", "name"), ("data", "train"), ("output", "dir")):
         if section in settings and not isinstance(settings[section], Mapping):
             settings[section] = {key: settings[section]}
-    if callable(settings.get("rewards")):
-        settings["rewards"] = [settings["rewards"]]
     files: dict[str, str] = {}
     layers = [item if isinstance(item, str) else _portable(nest(item), files) for item in (*overrides, settings)]
     found, config = load_config(recipe, layers)

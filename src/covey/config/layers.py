@@ -20,7 +20,8 @@ def nest(settings: Mapping[Any, Any]) -> Settings:
         first, *rest = str(key).split(".", 1)
         if rest:
             value = {rest[0]: value}
-        if isinstance(value, Mapping):
+        # The keys of `rewards` are names, such as `file.py:function`.
+        if isinstance(value, Mapping) and (rest or first != "rewards"):
             value = nest(value)
         nested = _combine(nested, {first: value})
     return nested
@@ -78,7 +79,7 @@ def escape(value: Any) -> Any:
 def _combine(lower: Settings, upper: Settings) -> Settings:
     combined = dict(lower)
     for key, value in upper.items():
-        both = isinstance(value, dict) and isinstance(combined.get(key), dict)
+        both = isinstance(value, dict) and isinstance(combined.get(key), dict) and key != "rewards"
         combined[key] = _combine(combined[key], value) if both else value
     return combined
 

@@ -37,6 +37,8 @@ def load_config(source: str | Path, overrides: Iterable[str | Settings] = ()) ->
         raise UserError(f"output: this is a section, but got {output!r}. Set one of its keys, such as output.dir.")
     folder = expand(output.get("dir") or _new_folder(name), {}, "output.dir")
     if isinstance(folder, str | int | float):
+        if "\0" in str(folder):
+            raise UserError("output.dir: a path cannot hold a null character.")
         folder = os.path.abspath(os.path.expanduser(str(folder)))  # noqa: PTH100, PTH111 (pathlib keeps `..`)
     settings = expand({**settings, "output": {**output, "dir": escape(folder)}}, {"COVEY_RUN": str(folder)})
     config = validate(recipe.config_type, _drop_empty_sections(settings, recipe.config_type))

@@ -54,7 +54,7 @@ def _describe(detail: Mapping[str, Any], known: list[str]) -> tuple[str, str]:
     if detail["type"] == "missing":
         return key, "this setting is required."
     if detail["type"] == "model_type":
-        inner = next(name for name in known if name.startswith(f"{key}."))
+        inner = next((name for name in known if name.startswith(f"{key}.")), f"{key}.KEY")
         return key, f"this is a section, but got {reprlib.repr(value)}. Set one of its keys, such as {inner}."
     problem = f"{message[0].lower()}{message[1:]}, but got {reprlib.repr(value)}."
     if detail["type"] == "literal_error" and (near := difflib.get_close_matches(str(value), _quoted(message), n=1)):

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
+from pydantic import field_validator
+
 from covey.config.data import DataConfig
 from covey.config.evaluation import EvalConfig
 from covey.config.layers import merge
@@ -51,6 +53,14 @@ class Config(Section):
     output: OutputConfig
     stages: dict[str, dict[str, Any] | None] = {}
     """Stages to run in order, by name, each with the settings in which it differs. Null leaves one out."""
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _list_rewards(cls, rewards: Any) -> Any:
+        """Accepts one reward, or a mapping of names to weights, for a list."""
+        if isinstance(rewards, dict) and "name" not in rewards:
+            return [{name: weight} for name, weight in rewards.items()]
+        return rewards if isinstance(rewards, list | tuple) else [rewards]
 
     def by_stage(self) -> dict[str, Self]:
         """Each stage's full settings. Without `stages` there is one, named after `train.method`."""

@@ -32,6 +32,12 @@ class _Loader(yaml.SafeLoader):
 class _Dumper(yaml.SafeDumper):
     """Quotes any string that either set of rules would read as something else."""
 
+    def analyze_scalar(self, scalar: str) -> Any:
+        analysis = super().analyze_scalar(scalar)
+        # Only double quotes escape Unicode's other line breaks; in single quotes they would read back as spaces.
+        analysis.allow_single_quoted &= not any(character in scalar for character in "\x85\u2028\u2029")
+        return analysis
+
 
 for _tag, _pattern in _SCALARS.items():
     for _class in (_Loader, _Dumper):
