@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import set_seed
 
 from covey.config.schema import Config
-from covey.data.tasks import Task
+from covey.data.tasks import Progress, Task
 from covey.errors import Interrupted, UserError
 from covey.model.hardware import keep_freed_memory
 from covey.recipe import Recipe
@@ -66,6 +66,13 @@ def _place_data(run: Path, write: Callable[[Path], None]) -> None:
             raise UserError(f"output.dir: {folder / changed[0]} holds other data. Choose another folder.")
         shutil.copytree(draft, folder, dirs_exist_ok=True)
         shutil.rmtree(draft)
+
+
+def _fingerprint(task: Task) -> int:
+    """A digest of a few prompts spread over the data: enough to notice a file that was replaced or reordered."""
+    rows = sorted({(len(task) - 1) * part // 7 for part in range(8)})
+    prompts = [task.prompt(row, Progress()) for row in rows]
+    return derive_seed(*(repr((prompt.tokens, prompt.row.get("answer"))) for prompt in prompts))
 
 
 class _Run:
@@ -182,6 +189,7 @@ class _Run:
             "ended": ended,
             "score": score,
             "rows": len(trainer.task),
+            "fingerprint": _fingerprint(trainer.task),
             "batches_drawn": trainer.batches_drawn,
             "skipped_updates": trainer.skipped_updates,
             "optimizer": not output.weights_only,
@@ -198,6 +206,11 @@ class _Run:
             raise UserError(
                 f"data.train: the run in {self._folder.path} began with {state['rows']:,} rows, and there are now "
                 f"{len(trainer.task):,}. Restore the data, or choose another output.dir."
+            )
+        if state["fingerprint"] != _fingerprint(trainer.task):
+            raise UserError(
+                f"data.train: its rows, or their tokens, are not those that the run in {self._folder.path} began with. "
+                "Restore the data, or choose another output.dir."
             )
         checkpoint.fill(self._tensors(trainer, state["optimizer"]))
         self._learner.weights.publish()
