@@ -47,7 +47,7 @@ def run(recipe: Recipe[Any], config: Config, request: StopRequest, write_data: C
                 stage.check_files()
         world.on_main(lambda: recipe.prepare(config, world.device))
         set_seed(derive_seed(config.train.seed, "weights") % 2**32)
-        learner = Learner(recipe.build(config, world.device), config, world)
+        learner = Learner.build(recipe, config, world)
         reporters = stack.enter_context(closing(Reporters(config, world.is_main)))
         _Run(recipe, config, learner, folder, reporters, request).train()
 

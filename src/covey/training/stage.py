@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from covey.training.learner import Learner
     from covey.training.weights import Snapshot
     from covey.training.world import World
+
+_VLLM_IMPORTANCE_CAP = 2.0
+"""Another engine's kernels round differently, so its samples are always importance-corrected."""
 
 Reference = Callable[[], AbstractContextManager[Any]]
 """Inside its context, the policy is the reference. So a reference replays interventions exactly as the policy does."""
@@ -67,7 +70,8 @@ class Stage(Generic[C]):
         return self.learner.logprobs(families, distribution or self.distribution, self.config.train.micro_batch_tokens)
 
     def rewards(self, entries: Sequence[RewardConfig]) -> list[Reward]:
-        return build_rewards(entries, self.config, self.policy, self.recipe.text_rewards(self.config))
+        own = self.recipe.text_rewards(self.config)
+        return build_rewards(entries, self.config, self.policy, own, lambda: (self.step, self.steps))
 
 
 class Hook:
@@ -111,7 +115,10 @@ class Parts:
         rewards = stage.rewards(config.rewards)
         if share := config.objective.settled().overlong_share:
             rewards.append(Overlong(config.rollout.max_new_tokens, share))
-        return cls(rewards, Objective.from_config(config.objective))
+        objective = Objective.from_config(config.objective)
+        if config.vllm.enabled and not (objective.importance_cap or objective.ratio_to_sampler):
+            objective = replace(objective, importance_cap=_VLLM_IMPORTANCE_CAP)
+        return cls(rewards, objective)
 
     def supply_reference(self, stage: Stage[Any]) -> None:
         """Must run before a checkpoint is loaded, so that a resumed policy never becomes its own reference."""

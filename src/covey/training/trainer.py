@@ -20,6 +20,7 @@ from covey.rewards.base import apply_rewards
 from covey.rollouts import Group, Prompt
 from covey.seeds import derive_seed
 from covey.training import agreement
+from covey.training.balance import balance
 from covey.training.gradients import Lesson, accumulate, as_families, teaches
 from covey.training.optimizer import Optimizer, learning_rate
 from covey.training.stage import Kept, Parts, Stage
@@ -55,6 +56,7 @@ class Trainer:
         set_seed(derive_seed(self.seed, self.stage.step, self.world.rank) % 2**32)
         with self._timed("step"):
             groups = self.imitate() if self._supervised else self.explore()
+            groups = balance(groups, self.world, self._supervised or self.parts.objective.needs_every_rollout)
             with self._timed("train"):
                 lessons = self.weigh(self.choose(groups))
             metrics = self.update(lessons)

@@ -8,5 +8,5 @@ rollout:
 rewards: [math]
 train:
   prompts_per_step: 4
-  steps: 30
+  steps: 24
   lr: 1e-5
