@@ -30,15 +30,15 @@ def keys(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
     """Every dotted key of a config class, sections included."""
     for name, field in schema.model_fields.items():
         yield prefix + name
-        for section in _section_types(field.annotation):
+        for section in section_types(field.annotation):
             yield from keys(section, f"{prefix}{name}.")
 
 
-def _section_types(annotation: Any) -> Iterator[type[BaseModel]]:
+def section_types(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for member in get_args(annotation):
-        yield from _section_types(member)
+        yield from section_types(member)
 
 
 def _describe(detail: Mapping[str, Any], known: list[str]) -> tuple[str, str]:
