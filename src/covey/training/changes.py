@@ -13,6 +13,7 @@ _HARMLESS = (
     "vllm.*",
     "report.*",
     "eval.*",
+    "*.eval.*",
     "data.eval",
     "media.root",
     "model.path",

@@ -3,10 +3,12 @@ data:
   train: ${COVEY_RUN}/data/train.jsonl
   eval: ${COVEY_RUN}/data/eval.jsonl
 rollout:
-  group_size: 8
+  group_size: 6
   max_new_tokens: 40
+  temperature: 0.7  # At 1, so small a model rarely keeps a sum straight, and most groups are all wrong.
 rewards: [math]
 train:
-  prompts_per_step: 4
-  steps: 24
-  lr: 1e-5
+  prompts_per_step: 6
+  steps: 26
+  lr: 2e-5
+  schedule: linear
