@@ -24,6 +24,6 @@ output:
   save_every: 10
 stages:
   sft:
-    train: {method: sft, prompts_per_step: 5, minibatches: 1, steps: 48, lr: 1.5e-3, warmup: 3, schedule: linear}
+    train: {method: sft, prompts_per_step: 5, minibatches: 1, steps: 40, lr: 1.5e-3, warmup: 3, schedule: linear}
   rl:
     train: {prompts_per_step: 2, steps: 3, lr: 2e-5}
