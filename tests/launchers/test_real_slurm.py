@@ -77,9 +77,11 @@ def test_a_signalled_job_requeues_and_ends_with_the_weights_of_an_uninterrupted_
     jobs.wait_for(lambda: "Stopping after this step" in log.read_text(), 30)
     (tmp_path / "hold").unlink()
     jobs.wait_for(shows("PENDING"))
-    ask("scontrol", "update", f"JobId={job}", "StartTime=now")  # A requeued job otherwise waits two minutes.
-    jobs.wait_for(shows("COMPLETED"), 240)
+    # A requeued job waits two minutes. It must not start in the second in which its old credential was revoked.
+    ask("scontrol", "update", f"JobId={job}", "StartTime=now+3")
+    jobs.wait_for(lambda: shows("COMPLETED")() or shows("FAILED")(), 240)
 
+    assert shows("COMPLETED")(), log.read_text()
     assert "Restarts=1" in ask("scontrol", "show", "job", job)
     assert "Resuming from step 2." in log.read_text()
     jobs.assert_equals_an_uninterrupted_run(tmp_path, 0)

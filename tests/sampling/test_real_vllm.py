@@ -9,7 +9,7 @@ import covey
 from covey.errors import RunError
 from covey.sampling.interventions import Intervention
 from covey.sampling.vllm import server
-from tests import tiny
+from tests import tiny, tiny_vision
 
 pytestmark = pytest.mark.skipif(not os.environ.get("COVEY_TEST_VLLM"), reason="run by make test-vllm")
 
@@ -27,7 +27,8 @@ def settings(tiny_run, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True, **SHAPE)
     vllm = {"enabled": True, "eager": True, "memory_share": 0.1}
-    return {**tiny_run, "model.name": str(model), "rewards": [low_ids], "rollout.max_rows": 32, "vllm": vllm}
+    own = {"model.name": str(model), "rewards": [low_ids], "reward_workers.count": 0, "rollout.max_rows": 32}
+    return {**tiny_run, **own, "vllm": vllm}
 
 
 def test_a_run_learns_through_vllm_as_it_does_natively(settings, tmp_path):
@@ -36,7 +37,7 @@ def test_a_run_learns_through_vllm_as_it_does_natively(settings, tmp_path):
     native = covey.train("grpo", settings, *learning, "vllm.enabled=false", f"output.dir={tmp_path}/native").metrics
     served = covey.train("grpo", settings, *learning).metrics
 
-    print([(round(row["reward"], 2), row["logprob_gap"]) for row in served], native[-1]["reward"])
+    print([round(rows[at]["reward"], 2) for rows in (native, served) for at in (0, -1)])
     assert served[0]["reward"] < 0.55
     assert min(served[-1]["reward"], native[-1]["reward"]) > 0.9
     assert max(row["logprob_gap"] for row in served) < 1e-3
@@ -75,3 +76,25 @@ def test_adapters_and_forced_tokens_are_served_and_a_dropped_sync_is_caught(sett
             trainer.step()
     with pytest.raises(RunError, match="did not take the new weights"):
         trainer.step()
+
+
+def test_pictures_are_served_as_the_trainers_own_features(settings, tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny_vision._TEXT, "hidden_size", 64)
+    monkeypatch.setitem(tiny_vision._TEXT, "max_position_embeddings", 512)
+    rows = [row for row in tiny.read_jsonl(tiny_vision.write_mixed(tmp_path)) if "video" not in row]
+    base = tiny_vision.settings("llava", tiny.write_jsonl(tmp_path / "pictures.jsonl", rows), vllm=settings["vllm"])
+    trainer = tiny.make_trainer(base, "train.prompts_per_step=3", "rollout.max_rows=32", "train.lr=1e-2")
+    trainer.stage.policy.intervene(Steering())
+
+    gaps = [trainer.step()[0]["logprob_gap"] for _ in range(3)]
+
+    assert max(gaps) < 1e-3
+
+
+def test_two_sharded_ranks_share_one_engine(settings):
+    layout = ["parallel.processes=2", "parallel.sharding=zero3", "vllm.tensor_parallel=2", "train.prompts_per_step=3"]
+    reward = f"rewards=['{tiny.ROOT}/tests/tiny_rewards.py:letters']"
+
+    metrics = covey.train("grpo", settings, *layout, reward, "train.lr=1e-2").metrics
+
+    assert all(row["logprob_gap"] < 1e-3 and row["grad_norm"] > 0 for row in metrics)

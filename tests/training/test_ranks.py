@@ -10,6 +10,7 @@ import covey
 from covey.training.world import World
 from tests import tiny
 from tests.training import ranks
+from tests.training.recipe_cases import recipe_jobs
 
 ALONE = World(tiny.CPU)
 ZERO2, ZERO3 = "parallel.sharding=zero2", "parallel.sharding=zero3"
@@ -46,6 +47,7 @@ def jobs(folder):
         "model.dtype": "float32",
         "data.train": str(tiny.write_jsonl(folder / "train.jsonl", rows)),
         "rewards": [f"{tiny.ROOT}/tests/tiny_rewards.py:letters"],
+        "reward_workers.count": 0,
         "rollout": {"group_size": 4, "max_new_tokens": 10},
         "train": {"prompts_per_step": 4, "steps": 2, "lr": 1e-3},
         "output.dir": str(folder / "unused"),
@@ -54,6 +56,7 @@ def jobs(folder):
     covey.train("grpo", base, *half, f"output.dir={folder}/one-then-two")
     return {
         **{name: ("steps", base, [*UNEVEN, *case]) for name, case in CASES.items()},
+        **recipe_jobs(base, folder),
         "two-then-one": ("run", base, [*half, ZERO3, f"output.dir={folder}/two-then-one"]),
         "one-then-two": ("run", base, [*FOUR_STEPS, ZERO2, f"output.dir={folder}/one-then-two"]),
         "bfloat16": ("run", base, [ZERO3, "model.dtype=bfloat16", "parallel.optimizer_dtype=bfloat16"]),
@@ -75,6 +78,10 @@ def on_one(job):
     return getattr(ranks, job[0])(ALONE, *job[1:])
 
 
+def numbers(metrics):
+    return {key: value for key, value in tiny.untimed([metrics])[0].items() if value is not None}
+
+
 def test_two_ranks_whole_or_sharded_compute_one_ranks_gradients(jobs, on_two, subtests):
     for name, job in jobs.items():
         if job[0] != "steps":
@@ -83,9 +90,7 @@ def test_two_ranks_whole_or_sharded_compute_one_ranks_gradients(jobs, on_two, su
             for (metrics, gradients), (expected_metrics, expected) in zip(on_two[name], on_one(job), strict=True):
                 assert expected_metrics["grad_norm"] > 0
                 torch.testing.assert_close(gradients, expected, atol=2e-5, rtol=1e-3)
-                assert tiny.untimed([metrics])[0] == pytest.approx(
-                    tiny.untimed([expected_metrics])[0], abs=1e-4, rel=1e-4
-                )
+                assert numbers(metrics) == pytest.approx(numbers(expected_metrics), abs=1e-4, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["zero2 bytes", "zero3 bytes"])

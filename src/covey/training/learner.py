@@ -93,10 +93,10 @@ class Learner:
         budget = tokens or max(_MICRO_BATCH_TOKENS[self.world.device.type], 2 * longest)
         batches = split_by_tokens(families, budget, share=self.policy.network.fast)
         fillers = self.world.max(len(batches)) - len(batches) if self.sharded else 0
-        for batch in batches:
-            yield Pack(batch, self.world.device), True
-        for _ in range(fillers):
-            yield Pack([_FILLER], self.world.device), False
+        for number, batch in enumerate([*batches, *[[_FILLER]] * fillers], 1):
+            if self._shards:
+                self._shards.expect(last=number == len(batches) + fillers)
+            yield Pack(batch, self.world.device), number <= len(batches)
 
     @torch.no_grad()
     def logprobs(

@@ -94,6 +94,10 @@ class Shards:
         with torch.no_grad():
             self.policy.call(lambda: None)
 
+    def expect(self, last: bool) -> None:
+        """Under hybrid sharding, gradients cross nodes only after the last micro-batch of an update."""
+        self._units[-1].set_requires_all_reduce(last)
+
     def backward(self, loss: Tensor) -> None:
         """FSDP2 reduces only the gradients that exist, so a root weight that this rank did not use gets zeros."""
 
