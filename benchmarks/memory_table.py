@@ -37,6 +37,5 @@ if __name__ == "__main__":
         ranks = RANKS.get(preset, 8)
         *_, config = load_config(preset, [f"parallel.processes={ranks}"])[1].by_stage().values()
         shape = measure(config.model, model)
-        print(
-            f"{preset} ({shape.weights / 1e9:.1f}B, {config.parallel.sharding}): {check_memory(config, shape, Device())}"
-        )
+        found = check_memory(config, shape, Device())
+        print(f"{preset} ({shape.weights / 1e9:.1f}B, {config.parallel.sharding}): {found.text} {found.mend}")
