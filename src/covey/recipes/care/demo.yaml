@@ -2,7 +2,6 @@
 model:
   # Each frame, and the current observation, is one 128-pixel view, which takes 4 tokens.
   processor_kwargs:
-    do_image_splitting: false
     size: {longest_edge: 128}
     max_image_size: {longest_edge: 128}
     image_seq_len: 4
@@ -29,4 +28,4 @@ stages:
       train: ${COVEY_RUN}/data/annotations/warm_start.jsonl
     train: {method: sft, prompts_per_step: 2, steps: 10, lr: 5e-5}
   rl:
-    train: {prompts_per_step: 4, steps: 40, lr: 2e-5}
+    train: {prompts_per_step: 4, steps: 40, lr: 1e-5, warmup: 5}
