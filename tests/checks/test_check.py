@@ -63,9 +63,10 @@ def test_a_sound_set_up_passes_every_check_and_writes_nothing(cli, tiny_run, tmp
 
     assert status == 0, out
     assert set(re.findall(r"^ok +(\w+)", out, re.MULTILINE)) == {
-        *("stop", "overlap", "prompts", "answers", "memory", "rewards", "signal", "agreement", "gradient", "time")
+        *("stop", "overlap", "prompts", "answers", "memory", "signal", "agreement", "gradient", "time")
     }
     assert "math accepts the gold answer of all 12 training rows" in out
+    assert re.search(r"warning +rewards +means: math 0, letters 0\.\d+\. No rollout earned math", out)
     assert not (tmp_path / "run").exists()
 
 
@@ -191,3 +192,12 @@ def test_a_folder_that_training_would_refuse_is_a_fault(cli, tiny_run, tmp_path)
     assert status == 1
     assert "has a final that no run wrote" in out
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["final"]
+
+
+def test_a_reward_that_differs_by_row_but_ignores_the_answer_is_not_taken_for_a_grader(findings, monkeypatch):
+    def by_row(self, groups):
+        return [[int(group.prompt.id) / 100] * len(group.rollouts) for group in groups]
+
+    monkeypatch.setattr(InProcess, "__call__", by_row)
+
+    assert "answers" not in findings()

@@ -1,11 +1,13 @@
 """Gives each reward the gold answers as responses. A row that fails against itself can never be rewarded."""
 
+import copy
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from covey.checks.findings import Finding, by_share
 from covey.checks.prompts import place_of
+from covey.data.columns import ANSWER_NAMES, fold
 from covey.data.tasks import Task
 from covey.rewards.base import Reward, apply_rewards
 from covey.rewards.extract import answer_block, last_boxed
@@ -57,9 +59,9 @@ def check_answers(
 def _fail_themselves(
     stage: Stage[Any], reward: Reward, prompts: dict[int, Prompt], compare: bool
 ) -> tuple[list[int], bool]:
-    """The rows that no form satisfies, and whether any response scored differently for another row's question.
+    """The rows that no form satisfies, and whether any response earned less against another row's answer.
 
-    A user's reward has no known full score, so it also accepts a response that earns more in its own row than there.
+    A user's reward has no known full score, so it also accepts a response that earns more against its own answer.
     """
     decoys = _decoys(prompts) if compare else {}
     pending, reads_answers = list(prompts), False
@@ -78,10 +80,19 @@ def _fail_themselves(
 
 
 def _decoys(prompts: dict[int, Prompt]) -> dict[int, Prompt]:
-    """For each row, one whose final answer is another."""
+    """Each prompt with another row's answer, where some row has another."""
     finals = {index: _final(_gold(prompt)) for index, prompt in prompts.items()}
     others = {index: next((i for i in finals if finals[i] != final), None) for index, final in finals.items()}
-    return {index: prompts[other] for index, other in others.items() if other is not None}
+    return {index: _with_answer(prompts[index], prompts[other]) for index, other in others.items() if other is not None}
+
+
+def _with_answer(prompt: Prompt, donor: Prompt) -> Prompt:
+    """A reward may read the answer under the name that the file gave it."""
+    decoy, answer = copy.copy(prompt), prompt.row["answer"]
+    names = {name.partition(".")[0] for name in ANSWER_NAMES}
+    swapped = [key for key, value in prompt.row.items() if fold(key) in names or str(value) == str(answer)]
+    decoy.row = prompt.row | {key: donor.row.get(key) for key in swapped}
+    return decoy
 
 
 def _score(

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -72,7 +73,6 @@ def _explore(trainer: Trainer) -> list[Group]:
 def _check_rollouts(groups: Sequence[Group]) -> Iterator[Finding]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     failures = [reason for group in groups for reason in group.failures.values()]
-    totals = [total for group in groups for total in group.totals if total is not None]
     if failures:
         yield Finding(
             "fault" if len(failures) >= _MOSTLY * len(rollouts) else "warning",
@@ -80,9 +80,8 @@ def _check_rollouts(groups: Sequence[Group]) -> Iterator[Finding]:
             f"{len(failures):,} of {len(rollouts):,} rollouts could not be scored. The first: {failures[0]}",
             "Mend the reward. It may return None where it does not apply.",
         )
-    elif totals:
-        text = f"mean {sum(totals) / len(totals):.3g}, from {min(totals):.3g} to {max(totals):.3g}."
-        yield Finding("ok", "rewards", text)
+    else:
+        yield from _check_columns(groups)
     cut = sum(rollout.stop == "length" for rollout in rollouts)
     text = (
         f"{cut:,} of {len(rollouts):,} were cut off; the longest has {max(len(r.response) for r in rollouts):,} tokens."
@@ -91,6 +90,23 @@ def _check_rollouts(groups: Sequence[Group]) -> Iterator[Finding]:
         yield Finding("warning", "responses", text, _MENDS["cut off"])
     else:
         yield Finding("ok", "responses", text)
+
+
+def _check_columns(groups: Sequence[Group]) -> Iterator[Finding]:
+    """A format or length reward can supply all the signal, while the one that matters never pays."""
+    columns = {
+        name: scores
+        for name in groups[0].rewards
+        if (scores := [score for group in groups for score in group.rewards[name] if score is not None])
+    }
+    if not columns:
+        return
+    text = "means: " + ", ".join(f"{name} {fmean(scores):.3g}" for name, scores in columns.items()) + "."
+    first, scores = next(iter(columns.items()))
+    if not any(scores) and any(group.has_signal for group in groups):
+        yield Finding("warning", "rewards", f"{text} No rollout earned {first}.", _MENDS["all wrong"])
+    else:
+        yield Finding("ok", "rewards", text)
 
 
 def check_signal(groups: Sequence[Group], later_stage: bool) -> Finding:

@@ -29,6 +29,7 @@ def check(
 ) -> None:
     """Test the set-up without training. Exit with status 1 on a fault."""
     from covey.config.load import load_config
+    from covey.training.start import check_run
 
     _, given = load_config(source, overrides or [])
     given.output.check_files()
@@ -38,10 +39,8 @@ def check(
             Path(scratch, "data").mkdir()
             recipe.write_demo_data(config, Path(scratch, "data"))
         config.model.check_files()
-        stages = config.by_stage()
-        for stage in [] if memory_only else stages.values():
-            recipe.check(stage)
-            stage.check_files()
+        if not memory_only:
+            check_run(recipe, config)
 
         from covey.checks.run import Options, check_folder, run_checks
 
@@ -50,7 +49,7 @@ def check(
         shown = None
         findings = run_checks(recipe, config, Options(rows, prompts, gpu_memory, memory_only))
         for name, finding in chain(((None, finding) for finding in check_folder(given)), findings):
-            if len(stages) > 1 and name != shown:
+            if len(config.by_stage()) > 1 and name != shown:
                 output.print(printable(f"Stage {name}"), style="bold")
             shown = name
             levels[finding.level] += 1
