@@ -79,6 +79,7 @@ def test_the_suggested_layout_fits(shape, gib):
     layout = shlex.split(finding.mend.splitlines()[0].removeprefix("This fits: "))
 
     assert finding.level == "fault"
+    assert f"needs {16 * WEIGHTS / GIB:.0f} GiB on its host" in finding.mend
     assert check_memory(settings(*layout), shape, Device(gib * GIB)).level == "ok"
     assert "No layout fits" in check_memory(settings(), shape, Device(8 * GIB)).mend
 

@@ -150,10 +150,13 @@ def suggest_layout(config: Config, shape: Shape, device: Device, prompt_tokens: 
     """The settings to change so that the stage fits: on the fewest devices, and there with the least slowing."""
     given = config.model_dump(exclude={"stages"})
     for changes in _layouts(config, device):
-        changed = type(config).model_validate(merge(given, nest(changes)))
-        if estimate(changed, shape, device, prompt_tokens).peak <= _USABLE * device.capacity:
+        if estimate(_changed(config, changes), shape, device, prompt_tokens).peak <= _USABLE * device.capacity:
             return {key: value for key, value in changes.items() if value != _setting(given, key)}
     return None
+
+
+def _changed(config: Config, changes: Settings) -> Config:
+    return type(config).model_validate(merge(config.model_dump(exclude={"stages"}), nest(changes)))
 
 
 def _layouts(config: Config, device: Device) -> Iterator[Settings]:
@@ -200,6 +203,8 @@ def check_memory(config: Config, shape: Shape, device: Device, prompt_tokens: in
         return Finding("ok", "memory", text)
     if layout := suggest_layout(config, shape, device, prompt_tokens):
         mend = f"This fits: {' '.join(f'{key}={_spelt(value)}' for key, value in layout.items())}"
+        if host := estimate(_changed(config, layout), shape, device, prompt_tokens).host:
+            mend += f"\nEach rank then needs {host / GIB:,.0f} GiB on its host."
     else:
         mend = "No layout fits. Use a smaller model or shorter rollouts."
     if not shape.adapted:

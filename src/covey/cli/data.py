@@ -21,10 +21,11 @@ def data(
     all_columns: Annotated[bool, typer.Option("--all-columns", help="Also print what else rewards get.")] = False,
 ) -> None:
     """Print the rows as training sees them: JSON Lines with prompt and answer."""
+    from covey.config.layers import escape
     from covey.config.load import load_config
     from covey.data.table import read_table
 
-    _, config = load_config("grpo", [*(overrides or []), {"data.train": source.replace("${", "$${")}])
+    _, config = load_config("grpo", [*(overrides or []), {"data.train": escape(source)}])
     table = read_table(str(config.data.train), config.data)
     columns = list(dict.fromkeys(["prompt", "answer", *(table.columns if all_columns else [])]))
     if isinstance(sys.stdout, io.TextIOWrapper):
