@@ -1,0 +1,1 @@
+"""`covey import`: other trainers' launch files, read and never run."""

@@ -1,0 +1,82 @@
+"""Launchers' files and command lines, as flat mappings from a setting's name to its value."""
+
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from covey.config.text import MAX_BYTES, parse_override, parse_yaml
+from covey.errors import UserError
+from covey.importers.ledger import Ledger, flatten
+
+_OMEGACONF_VARIABLE = re.compile(r"\$\{oc\.env:\s*(\w+)(?:,\s*([^{}]*))?\}")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}.") from None
+    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if len(raw) > MAX_BYTES or re.search("[\0\1]", text):
+        raise UserError(f"{path}: this is not text of at most {MAX_BYTES:,} bytes. Is it the right file?")
+    return text.replace("\r\n", "\n").replace("\xa0", " ")
+
+
+def parse_settings(text: str, origin: str) -> dict[str, Any]:
+    """YAML or JSON. OmegaConf's `${oc.env:NAME}` becomes `${NAME}`, or its default if it has one."""
+    text = _OMEGACONF_VARIABLE.sub(lambda match: f"${{{match[1]}}}" if match[2] is None else match[2], text)
+    try:
+        settings = json.loads(text)
+    except ValueError:
+        settings = parse_yaml(text, origin)
+    if not isinstance(settings, dict):
+        raise UserError(f"{origin}: expected settings such as `learning_rate: 1e-6`, one on each line.")
+    return dict(flatten(settings))
+
+
+def read_referenced(ledger: Ledger, name: str, instead: str) -> dict[str, Any] | None:
+    """The file that the setting `name` gives. If it is not here, a note says what is used `instead`."""
+    if (reference := ledger.get(name)) is None:
+        return None
+    if path := ledger.find(reference):
+        ledger.take(name, f"the settings in {path}")
+        return parse_settings(read_text(path), str(path))
+    ledger.take(name, instead)
+    ledger.notes.append(f"{reference} is not here, so the config has {instead}.")
+    return None
+
+
+def scalar(word: str) -> Any:
+    """A word of a command line as a number, truth value, list or mapping, if it spells one."""
+    with suppress(UserError):
+        return None if word == "None" else parse_override(f"value={word}")["value"]
+    return word
+
+
+def parse_flags(words: Sequence[str]) -> dict[str, Any]:
+    """`--name value`, `--name=value`, `--name a b` and a bare `--name`. Hyphens in names become underscores."""
+    values: dict[str, list[str]] = {}
+    current = None
+    for place, word in enumerate(words, 1):
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            current = values[name.replace("-", "_")] = [value] * bool(equals)
+        elif current is None:
+            values[f"argument {place}"] = [word]
+        else:
+            current.append(word)
+    parsed = {name: [scalar(word) for word in given] for name, given in values.items()}
+    return dict(flatten({name: given if len(given) > 1 else (given or [True])[0] for name, given in parsed.items()}))
+
+
+def parse_overrides(words: Sequence[str]) -> dict[str, Any]:
+    """`key=value` as Hydra and OmegaConf take it, or `key value`."""
+    values, rest = {}, iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        values[name.lstrip("+-")] = scalar(value if equals else next(rest, ""))
+    return dict(flatten(values))
