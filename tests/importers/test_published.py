@@ -1,9 +1,9 @@
 """The five methods' own launchers: their values, and a step of training from each."""
 
 import pytest
-from covey.recipes.maxact.sentences import sentences
 
 import covey
+from covey.recipes.maxact.sentences import sentences
 from tests import tiny, tiny_vision
 
 LAUNCHERS = tiny.SHARED / "launchers"
