@@ -26,7 +26,7 @@ def test_a_run_learns_from_a_plain_function_and_leaves_its_folder(tiny_model, tm
     assert [row["step"] for row in result.metrics] == list(range(1, 26))
     assert result.metrics[0]["reward"] < 0.5
     assert result.metrics[-1]["reward"] > 0.9
-    assert all(row["sampled_tokens"] == 4 * 8 * 6 and row["step_seconds"] > 0 for row in result.metrics)
+    assert all(row["sampled_tokens"] == 8 * 8 * 6 and row["step_seconds"] > 0 for row in result.metrics)
     assert [(row["stage"], row["step"], row["n"]) for row in result.evals] == [("start", 0, 2), ("rl", 25, 2)]
     assert result.evals[1]["score"] > result.evals[0]["score"]
     assert len(list((result.folder / "rollouts").iterdir())) == 25

@@ -32,7 +32,7 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 class TrainConfig(Section):
     method: Literal["rl", "sft"] = "rl"
     """Learn from rewards, or imitate the data's answers."""
-    prompts_per_step: Annotated[PositiveInt, BeforeValidator(_multiply)] = 4
+    prompts_per_step: Annotated[PositiveInt, BeforeValidator(_multiply)] = 8
     """Over all ranks. It may be a product, such as `${GPUS} * ${NODES} * 4 / 8`."""
     steps: NonNegativeInt | None = None
     """Length of the run. Give this or `epochs`; with neither, one epoch."""
