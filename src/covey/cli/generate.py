@@ -31,10 +31,11 @@ def generate(
 
     overrides = [argument for argument in arguments or [] if _OVERRIDE.fullmatch(argument)]
     prompts = [*(argument for argument in arguments or [] if argument not in overrides), *(prompt or [])]
-    if not prompts and not sys.stdin.isatty():
-        prompts = [line.rstrip("\r\n") for line in sys.stdin if line.strip()]
     recipe, config, policy = open_policy(source, [{"rollout.group_size": samples}, *overrides])
     groups = recipe.generate(config, policy, prompts)
+    # A recipe's settings may name what to generate, in which case standard input is left alone.
+    if not groups and not sys.stdin.isatty():
+        groups = recipe.generate(config, policy, [line.rstrip("\r\n") for line in sys.stdin if line.strip()])
     if not groups:
         raise UserError(f'No prompt was given. Try: covey generate {source} "What is 6 times 7?"')
 
