@@ -36,7 +36,9 @@ def measure(side: str, workload: Workload, steps: int, dtype: str, micro_batch: 
     timed = measured["steps"][1:]
     seconds = [step["step_seconds"] for step in timed]
     phases = {phase: median(step[f"{phase}_seconds"] for step in timed) for phase in _PHASES}
-    return {"step": median(seconds), "range": (min(seconds), max(seconds)), "peak": measured["peak_gib"], **phases}
+    summary = {"step": median(seconds), "range": (min(seconds), max(seconds)), "peak": measured["peak_gib"], **phases}
+    print(f"{side} on {workload.name}: {summary}", file=sys.stderr)
+    return summary
 
 
 def describe(workload: Workload, side: str, result: dict[str, Any], floor: float) -> str:
