@@ -9,6 +9,6 @@ rollout:
 rewards: [math]
 train:
   prompts_per_step: 6
-  steps: 26
+  steps: 16
   lr: 2e-5
   schedule: linear
