@@ -1,6 +1,6 @@
 """A tool: the model writes `<calc>12 * 7</calc>` and reads the result.
 
-covey train examples/calculator.yaml data.train=problems.jsonl
+covey train examples/calculator.yaml data.train=examples/problems.jsonl
 """
 
 import operator

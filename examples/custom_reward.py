@@ -1,6 +1,6 @@
 """A reward of your own, beside a built-in one.
 
-    covey train grpo data.train=problems.jsonl 'rewards=[math, {examples/custom_reward.py:shows_work: 0.2}]'
+    covey train grpo data.train=examples/problems.jsonl 'rewards=[math, {examples/custom_reward.py:shows_work: 0.2}]'
 
 Run as a script, it does the same through the Python API, on rows in memory. Arguments are overrides.
 """

@@ -1,6 +1,6 @@
 """A new method in one file: a response that runs long is told to answer, and advantages are ranks.
 
-covey train examples/last_call.py:LastCall data.train=problems.jsonl last_call.after=48
+covey train examples/last_call.py:LastCall data.train=examples/problems.jsonl last_call.after=48
 """
 
 from collections.abc import Sequence
