@@ -1,6 +1,7 @@
 """The `covey` command. A command imports what it needs when it runs, so that help is instant."""
 
 import importlib
+import io
 import pkgutil
 import sys
 
@@ -12,6 +13,8 @@ from covey.report.console import console, printable, show_logs
 def main(arguments: list[str] | None = None) -> None:
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Configs, rows and responses are UTF-8 in any locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     show_logs()
     try:
         app(arguments, prog_name="covey")

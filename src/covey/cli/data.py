@@ -1,6 +1,5 @@
 """`covey data`."""
 
-import io
 import json
 import math
 import os
@@ -28,8 +27,6 @@ def data(
     _, config = load_config("grpo", [*(overrides or []), {"data.train": escape(source)}])
     table = read_table(str(config.data.train), config.data)
     columns = list(dict.fromkeys(["prompt", "answer", *(table.columns if all_columns else [])]))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # JSON Lines is UTF-8, whatever the locale.
     try:
         for row in islice(table.scan(columns), limit):
             print(_line({column: _plain(row[column]) for column in columns}))

@@ -25,6 +25,13 @@ _SCALARS = {
 }
 
 
+_PASTED = {
+    r"^```": "is a Markdown fence: remove it",
+    r"^ *\t": "is indented with a tab: use spaces",
+    "^ *\xa0|:\xa0": "has a no-break space: retype it as a space",
+}
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
@@ -55,7 +62,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.{_paste_damage(text)}") from None
     except RecursionError:
         raise UserError(f"{origin}: nested more than {MAX_DEPTH} levels deep.") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # Explicit tags raise built-in errors.
@@ -88,6 +95,14 @@ def parse_override(override: str) -> Settings:
     scalar = any(re.fullmatch(pattern, text) for tag, pattern in _SCALARS.items() if tag != "merge")
     value = parse_yaml(text, key) if scalar or text[0] in "[{\"'" else text
     return nest({key.strip(): value})
+
+
+def _paste_damage(text: str) -> str:
+    """Names what pasting brings along and an editor hardly shows, since YAML's own message does not."""
+    for pattern, mend in _PASTED.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            return f" Line {text.count(chr(10), 0, found.start()) + 1} {mend}."
+    return ""
 
 
 def _decode(raw: bytes) -> str:
