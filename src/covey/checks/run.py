@@ -26,7 +26,7 @@ from covey.rollouts import Prompt
 from covey.seeds import derive_seed
 from covey.training.folder import RunFolder
 from covey.training.learner import Learner
-from covey.training.stage import Stage
+from covey.training.stage import Stage, assembled
 from covey.training.trainer import Trainer
 from covey.training.world import World, local_device
 
@@ -122,12 +122,7 @@ class _StageCheck:
             yield check_memory(real, shape, target)
             return
         yield from rows.check_overlap(task, held_out)
-        with ExitStack() as stack:
-            parts = stage.recipe.assemble(stage)
-            for reward in parts.rewards:
-                stack.callback(reward.close)
-            if not parts.rewards and real.train.method == "rl":
-                raise UserError("rewards: the list is empty, so RL has nothing to learn from. Name at least one.")
+        with assembled(stage) as parts:
             named = {entry.column for entry in real.rewards}
             findings = list(self._check_training_rows(task, [r for r in parts.rewards if r.name in named]))
             yield from findings

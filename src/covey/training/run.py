@@ -26,7 +26,7 @@ from covey.training.checkpoints import Checkpoint, best_checkpoint, find_checkpo
 from covey.training.folder import RunFolder
 from covey.training.learner import Learner
 from covey.training.signals import StopRequest
-from covey.training.stage import Stage
+from covey.training.stage import Stage, assembled
 from covey.training.trainer import Trainer
 from covey.training.world import World, joined
 
@@ -103,12 +103,7 @@ class _Run:
                     rows.screen()
             if task is None or not len(task):
                 raise UserError(f"data.train: stage {name} has no rows to train on.")
-            with ExitStack() as stack:
-                parts = self._recipe.assemble(stage)
-                for reward in parts.rewards:
-                    stack.callback(reward.close)
-                if not parts.rewards and config.train.method == "rl":
-                    raise UserError("rewards: the list is empty, so RL has nothing to learn from. Name at least one.")
+            with assembled(stage) as parts:
                 trainer = Trainer(stage, task, parts)
                 ended = index == resumed and self._begin(trainer, held_out, checkpoint)
                 if not ended:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from torch import Tensor
 
 from covey.config.rewards import RewardConfig
+from covey.errors import UserError
 from covey.model.distribution import Distribution
 from covey.model.loading import base_name
 from covey.model.pack import Family
@@ -97,6 +98,18 @@ class Kept(Hook):
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.snapshot.tensors)
+
+
+@contextmanager
+def assembled(stage: Stage[Any]) -> Iterator[Parts]:
+    """The recipe's parts for a stage. Their rewards are closed on the way out."""
+    parts = stage.recipe.assemble(stage)
+    with ExitStack() as stack:
+        for reward in parts.rewards:
+            stack.callback(reward.close)
+        if not parts.rewards and stage.config.train.method == "rl":
+            raise UserError("rewards: the list is empty, so RL has nothing to learn from. Name at least one.")
+        yield parts
 
 
 @dataclass
