@@ -35,7 +35,8 @@ def test_every_export_resolves():
 
 @pytest.mark.parametrize("preset", [*recipe_names(), *PRESETS])
 def test_every_preset_loads(preset, monkeypatch):
-    monkeypatch.setenv("SEED_BENCH_R1_DATA_ROOT", "/data")
+    for variable in ("SEED_BENCH_R1_DATA_ROOT", "SFT_MODEL"):
+        monkeypatch.setenv(variable, "/somewhere")
     assert load_config(preset)[1].recipe == preset.partition("/")[0].replace("_", "-")
 
 
