@@ -39,6 +39,7 @@ class _Stopwatch(TrainerCallback):
                 "optimizer_seconds": end - self._optimising,
             }
         )
+        print(f"TRL step {len(self.steps)}: {self.steps[-1]}", flush=True)
 
 
 def run(workload: Workload, steps: int, dtype: str, folder: str, micro_batch: int) -> list[dict[str, float]]:
