@@ -1,14 +1,25 @@
 """`covey.train` on a workload."""
 
+from pathlib import Path
+
 import covey
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, Workload, scatter
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, UNSPLIT, Workload, scatter
+
+_AS_PLAIN_GRPO = {"vision_r1.instruction": None, "objective.kl_coef": 0, "model.processor_kwargs": UNSPLIT}
 
 
 def run(workload: Workload, steps: int, dtype: str, folder: str) -> list[dict[str, float]]:
     """Trains for `steps` steps with covey's default layout, and returns each step's metrics."""
+    rows = workload.rows(steps)
+    for number, row in enumerate(rows if workload.has_pictures else []):
+        path = Path(folder, f"{number}.png")
+        row["image"].save(path)
+        row["image"] = str(path)
     return covey.train(
+        "vision-r1" if workload.has_pictures else "grpo",
+        _AS_PLAIN_GRPO if workload.has_pictures else {},
         model={"name": workload.model, "dtype": dtype},
-        data={"train": workload.rows(steps), "shuffle": False},
+        data={"train": rows, "shuffle": False},
         rewards=[scatter],
         rollout={
             "group_size": GROUP_SIZE,
@@ -16,5 +27,5 @@ def run(workload: Workload, steps: int, dtype: str, folder: str) -> list[dict[st
             "max_new_tokens": workload.new_tokens,
         },
         train={"prompts_per_step": workload.prompts_per_step, "steps": steps, "lr": LEARNING_RATE},
-        output={"dir": folder, "save_every": 0},
+        output={"dir": Path(folder, "run"), "save_every": 0},
     ).metrics

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, Workload, scatter
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, UNSPLIT, Workload, scatter
 
 
 def _now() -> float:
@@ -74,11 +74,13 @@ def run(workload: Workload, steps: int, dtype: str, folder: str, micro_batch: in
         report_to="none",
         disable_tqdm=True,
     )
+    picture_settings = UNSPLIT if workload.has_pictures else {}
     trainer = Timed(
         model=workload.model,
         reward_funcs=scatter,
         args=config,
         train_dataset=Dataset.from_list(workload.rows(steps)),
+        processing_class=AutoProcessor.from_pretrained(workload.model, padding_side="left", **picture_settings),
         callbacks=[watch],
     )
     trainer.train()

@@ -5,9 +5,15 @@ import zlib
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
+PICTURE_SIDE = 512
+UNSPLIT = {"do_image_splitting": False, "size": {"longest_edge": PICTURE_SIDE}}
+"""The processor's settings for a workload with pictures."""
 
+_TEXT_MODEL, _VISION_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 _PEOPLE = ["Ana", "Bilal", "Chen", "Dara", "Emeka", "Freya", "Goran", "Hana"]
 _GOODS = ["apples", "bricks", "candles", "drums", "envelopes", "forks", "gloves", "hats"]
 
@@ -18,16 +24,25 @@ class Workload:
     model: str
     prompts_per_step: int
     sentences: int
+    """In each word problem. With none, the prompt is a picture and a question about it."""
     new_tokens: int
     trl_float32_batch: int
     """Completions in each of TRL's backward passes: the fastest that was found in float32 within 24 GiB."""
 
+    @property
+    def has_pictures(self) -> bool:
+        return not self.sentences
+
     def rows(self, steps: int) -> list[dict[str, Any]]:
-        """Word problems that differ from their first word on."""
-        return [
-            {"prompt": [{"role": "user", "content": _problem(index, self.sentences)}]}
-            for index in range(steps * self.prompts_per_step)
-        ]
+        """Word problems that differ from their first word on, or pictures that all differ."""
+        indices = range(steps * self.prompts_per_step)
+        if self.has_pictures:
+            return [{"prompt": _ask("What does this picture show?"), "image": _picture(index)} for index in indices]
+        return [{"prompt": _ask(_problem(index, self.sentences))} for index in indices]
+
+
+def _ask(question: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": question}]
 
 
 def _problem(index: int, sentences: int) -> str:
@@ -40,6 +55,12 @@ def _problem(index: int, sentences: int) -> str:
     return " ".join([*facts, "How much do they spend in all?"])
 
 
+def _picture(index: int) -> Image.Image:
+    """Eight by eight squares in random colours."""
+    squares = Image.frombytes("RGB", (8, 8), random.Random(index).randbytes(8 * 8 * 3))
+    return squares.resize((PICTURE_SIDE, PICTURE_SIDE), Image.Resampling.NEAREST)
+
+
 def scatter(completions: list[Any], **_: Any) -> list[float]:
     """A reward that differs within every group, so that no group can be skipped."""
     return [zlib.crc32(str(completion).encode()) / 2**32 for completion in completions]
@@ -48,7 +69,8 @@ def scatter(completions: list[Any], **_: Any) -> list[float]:
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        Workload("short", "HuggingFaceTB/SmolLM2-135M-Instruct", 4, sentences=5, new_tokens=128, trl_float32_batch=32),
-        Workload("long", "HuggingFaceTB/SmolLM2-135M-Instruct", 2, sentences=82, new_tokens=64, trl_float32_batch=2),
+        Workload("short", _TEXT_MODEL, 4, sentences=5, new_tokens=128, trl_float32_batch=32),
+        Workload("long", _TEXT_MODEL, 2, sentences=82, new_tokens=64, trl_float32_batch=2),
+        Workload("vision", _VISION_MODEL, 2, sentences=0, new_tokens=32, trl_float32_batch=8),
     ]
 }
