@@ -10,6 +10,7 @@ import typer
 from rich.console import Console
 
 from covey.cli.app import ConfigSource, Overrides, app
+from covey.cli.asking import load_asking
 from covey.report.console import printable
 
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
@@ -31,7 +32,7 @@ def check(
     from covey.config.load import load_config
     from covey.training.start import check_run
 
-    _, given = load_config(source, overrides or [])
+    _, given = load_asking(source, overrides or [])
     given.output.check_files()
     with tempfile.TemporaryDirectory(prefix="covey-check-") as scratch:
         recipe, config = load_config(source, [*(overrides or []), {"output.dir": scratch}])

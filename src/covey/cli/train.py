@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from covey.cli.app import ConfigSource, Overrides, app
+from covey.cli.asking import load_asking
 from covey.errors import Interrupted
 from covey.report.console import console, printable
 
@@ -15,11 +16,10 @@ from covey.report.console import console, printable
 @app.command()
 def train(source: ConfigSource, overrides: Overrides = None) -> None:
     """Train. Given the same output.dir again, resume."""
-    from covey.config.load import load_config
     from covey.training.start import start
 
     with _reporting_interruption():
-        start(*load_config(source, overrides or []))
+        start(*load_asking(source, overrides or []))
 
 
 @app.command()

@@ -13,6 +13,12 @@ _VARIABLE = re.compile(r"(\$?)\$\{([A-Za-z_]\w*)\}")
 _RIVALS = {"steps": "epochs", "epochs": "steps"}
 
 
+class UnsetVariable(UserError):
+    def __init__(self, key: str, name: str) -> None:
+        super().__init__(f"{key}: the environment variable {name} is not set. Export it, or override {key}.")
+        self.key, self.name = key, name
+
+
 def nest(settings: Mapping[Any, Any]) -> Settings:
     """Turns dotted keys into nested mappings. Lists are left as they are."""
     nested: Settings = {}
@@ -61,7 +67,7 @@ def expand(value: Any, known: Mapping[str, str], key: str = "") -> Any:
         if escaped:
             return match[0][1:]
         if name not in known and name not in os.environ:
-            raise UserError(f"{key}: the environment variable {name} is not set. Export it, or override {key}.")
+            raise UnsetVariable(key, name)
         return known[name] if name in known else os.environ[name]
 
     return _VARIABLE.sub(look_up, value)
