@@ -50,8 +50,12 @@ function annotate(plot, lines) {
 function chart(title, lines, { smoothed = true, points = false, clickable = true } = {}) {
   const box = el("figure.chart", { "data-title": title }, el("h3", title));
   const bounds = lines.flatMap((line) => [...(line.low ?? []), ...(line.high ?? [])]).filter((v) => v != null);
-  const range = (_, low, high) =>
-    uPlot.rangeNum(bounds.reduce((a, b) => Math.min(a, b), low), bounds.reduce((a, b) => Math.max(a, b), high), 0.1, true);
+  const range = (_, least, most) => {
+    const [low, high] = [bounds.reduce((a, b) => Math.min(a, b), least), bounds.reduce((a, b) => Math.max(a, b), most)];
+    // uPlot would give a constant the range from 0 to twice its value, which a share cannot reach.
+    if (low === high) return low ? [low - Math.abs(low) / 10, high + Math.abs(high) / 10] : [0, 1];
+    return uPlot.rangeNum(low, high, 0.1, true);
+  };
   const axis = { stroke: "#7d8793", grid: { stroke: "#8882", width: 1 }, ticks: { show: false }, font: "11px system-ui" };
   const steps = [1, 10, 100, 1e3, 1e4, 1e5, 1e6].flatMap((power) => [power, 2 * power, 5 * power]);
   const options = {
@@ -138,7 +142,9 @@ function showCurves() {
   const draw = (list) => list.filter(([, lines]) => lines.length).map((entry) => chart(...entry));
 
   const [reward, ...rest] = [...main].map(([name, title]) => [title, linesOf("metrics", name)]);
-  const score = ["Evaluation, with 95% intervals", linesOf("evals", "score"), evaluation];
+  const scores = linesOf("evals", "score");
+  const hasIntervals = scores.some((line) => line.low?.some((value) => value != null));
+  const score = [hasIntervals ? "Evaluation, with 95% intervals" : "Evaluation", scores, evaluation];
   const drawn = draw([reward, score, ["Reward parts", rewardParts(parts)], ...rest]);
   fill(byId("curves"), drawn.length ? drawn : el("p.hint", "The run has not finished a step yet."));
 
