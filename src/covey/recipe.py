@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar, final
 
+from covey.config.model import ModelConfig
 from covey.config.schema import Config
 from covey.errors import UserError
 from covey.rewards.registry import find_function
@@ -20,6 +22,18 @@ if TYPE_CHECKING:
     from covey.training.stage import Parts, Stage
 
 C = TypeVar("C", bound=Config)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """How a recipe's weights differ from those of one trained model."""
+
+    trains_model: bool = True
+    """False if `model.name` stays frozen."""
+    companions: tuple[ModelConfig, ...] = ()
+    """Further models that the policy holds and trains."""
+    keeps_average: bool = False
+    """Whether the reference is a float32 copy of the trained weights, kept even without KL."""
 
 
 class Recipe(Generic[C]):
@@ -84,6 +98,10 @@ class Recipe(Generic[C]):
         for entry in [*config.rewards, *filter(None, [config.eval.reward])]:
             find_function(entry, self.text_rewards(config))
         self.tool(config)
+
+    def footprint(self, config: C) -> Footprint:
+        """For `covey check`, which estimates memory without loading anything."""
+        return Footprint()
 
     def prepare(self, config: C, device: torch.device) -> None:
         """Builds files that the run needs. One rank calls it, at every start, before the policy is made."""

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoConfig, Qwen2Config
 
 from covey.checks.memory import GIB, Device, check_memory, estimate
-from covey.checks.shape import measure
+from covey.checks.shape import measure, measure_policy
 from covey.config.load import load_config
 from tests import tiny
 
@@ -49,6 +49,25 @@ def test_weights_gradients_and_optimiser_match_a_real_trainers(tiny_run, overrid
     assert parts["weights"] == sum(weight.nbytes for weight in weights)
     assert parts["gradients"] == sum(gradient.nbytes for gradient in gradients.values())
     assert parts["optimizer"] == sum(state.nbytes for state in trainer.optimizer.tensors().values() if state.dim())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides"), [("memgen", ["memory.trigger=null"]), ("care", ["rewards=[accuracy]"])]
+)
+def test_a_recipes_other_models_and_moving_average_are_counted(tiny_run, recipe, overrides):
+    trainer = tiny.make_trainer(tiny_run, *overrides, recipe=recipe)
+    config, stage = trainer.config, trainer.stage
+    held = [*stage.policy.parameters(), *(t for hook in trainer.parts.hooks for t in hook.state_dict().values())]
+    # The weaver's queries and projections are too small to count.
+    own = [weight for name, weight in stage.policy.named_parameters() if "network." not in name]
+
+    parts = estimate(config, measure_policy(config.model, stage.recipe.footprint(config))).phases["training"]
+
+    def size(tensors):
+        return sum(tensor.nbytes for tensor in tensors)
+
+    assert parts["weights"] + parts["reference"] == size(held) - size(own)
+    assert parts["gradients"] == size(stage.learner.weights.masters.values()) - size(own)
 
 
 def test_sharding_divides_the_state_but_not_the_samplers_copy(shape):

@@ -89,7 +89,7 @@ class _Ledger:
             "weights": master * shape.trained + itemsize * (shape.weights - shape.trained),
             "gradients": 4 * shape.trained,
             "optimizer": (8 if config.parallel.optimizer_dtype == "float32" else 4) * shape.trained,
-            "reference": itemsize * shape.trained * needs_reference,
+            "reference": shape.trained * (4 if shape.averaged else itemsize * needs_reference),
             "lagging sampler": itemsize * shape.trained * (self._samples and config.rollout.sync_every > 1),
         }
         return {name: size / self._shards for name, size in sizes.items()}

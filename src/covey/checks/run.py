@@ -14,7 +14,7 @@ from covey.checks import prompts as rows
 from covey.checks.answers import check_answers
 from covey.checks.findings import Finding
 from covey.checks.memory import GIB, Device, check_memory
-from covey.checks.shape import Shape, load_model_config, measure
+from covey.checks.shape import Shape, measure_policy
 from covey.checks.trial import try_step
 from covey.config.schema import Config
 from covey.data.tasks import Progress, Task
@@ -47,13 +47,14 @@ class Options:
 def run_checks(recipe: Recipe[Any], config: Config, options: Options) -> Iterator[tuple[str, Finding]]:
     """Each finding with its stage's name. The recipe may write to `output.dir`, so that should be a scratch folder."""
     device, stages = local_device(), config.by_stage()
-    shape = measure(config.model, load_model_config(config.model))
+    shapes = {name: measure_policy(config.model, recipe.footprint(settings)) for name, settings in stages.items()}
     target = _target(config, device, options)
     itemsize = compute_dtype(config.model.dtype, device).itemsize
-    loads = itemsize * shape.weights + 4 * shape.trained * (itemsize < 4) <= 0.9 * memory_bytes(device)
+    needed = max(itemsize * shape.weights + 4 * shape.trained * (itemsize < 4) for shape in shapes.values())
+    loads = needed <= 0.9 * memory_bytes(device)
     if options.memory_only or not loads:
         for name, settings in stages.items():
-            yield name, check_memory(settings, shape, target)
+            yield name, check_memory(settings, shapes[name], target)
         if not options.memory_only:
             yield (
                 name,
@@ -68,7 +69,7 @@ def run_checks(recipe: Recipe[Any], config: Config, options: Options) -> Iterato
         learner.enter_stage(name)
         stage = Stage(name, index, _alone(settings, options), recipe, learner)
         try:
-            for finding in _StageCheck(stage, settings, options).run(shape, target):
+            for finding in _StageCheck(stage, settings, options).run(shapes[name], target):
                 yield name, finding
         except RunError as error:
             yield name, Finding("fault", "step", "the run would stop.", str(error))

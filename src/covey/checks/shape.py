@@ -1,6 +1,7 @@
 """The sizes of a model, from its config alone: it is built on the meta device, where weights take no memory."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import transformers
 
 from covey.config.model import ModelConfig
 from covey.model.loading import add_lora, base_name, explaining
+from covey.recipe import Footprint
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Shape:
     layer_weights: int
     """In the decoder's largest layer."""
     other_weights: int
-    """Outside the decoder's layers: embeddings, head and any vision tower."""
+    """Outside the decoder's layers: embeddings, head, any vision tower and any further models."""
     width: int
     vocabulary: int
     layer_activations: int
@@ -28,6 +30,8 @@ class Shape:
     cache: int
     """Keys and values of one token, over all layers."""
     adapted: bool
+    averaged: bool = False
+    """Whether the reference is a float32 copy of the trained weights."""
 
 
 def load_model_config(settings: ModelConfig) -> Any:
@@ -35,6 +39,26 @@ def load_model_config(settings: ModelConfig) -> Any:
         return transformers.AutoConfig.from_pretrained(
             base_name(settings), trust_remote_code=settings.trust_remote_code
         )
+
+
+def measure_policy(
+    settings: ModelConfig, footprint: Footprint, load: Callable[[ModelConfig], Any] = load_model_config
+) -> Shape:
+    """All of a recipe's models as one. Only the first is sharded layer by layer, and every token passes through all."""
+    shape = replace(measure(settings, load(settings)), averaged=footprint.keeps_average)
+    if not footprint.trains_model:
+        shape = replace(shape, trained=0, adapted=True)
+    for other in (measure(companion, load(companion)) for companion in footprint.companions):
+        shape = replace(
+            shape,
+            weights=shape.weights + other.weights,
+            trained=shape.trained + other.trained,
+            other_weights=shape.other_weights + other.weights,
+            layer_activations=shape.layer_activations + other.layers * other.layer_activations // shape.layers,
+            cache=shape.cache + other.cache,
+            adapted=shape.adapted and other.adapted,
+        )
+    return shape
 
 
 def measure(settings: ModelConfig, model_config: Any) -> Shape:

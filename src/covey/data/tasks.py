@@ -88,7 +88,7 @@ class ChatTask(Task):
     def screen(self) -> None:
         """Applies `data.max_prompt_tokens`. Dropping rows renumbers `table`."""
         if not self.reads_media and (column := ignored_media(self.table, self.config)):
-            log.warning("The column %r is ignored: this recipe reads text alone. Use vision-r1 or care.", column)
+            log.warning("The column %r is ignored: this recipe reads text alone. Choose one that reads media.", column)
         limit = prompt_limit(self.config.max_prompt_tokens, self.policy.network.context_length)
         if limit is None or not (overlong := dict(find_overlong(self, limit, Progress()))):
             return

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from covey.errors import UserError
+from covey.recipe import Footprint
 from covey.recipes.care.accuracy import accuracy
 from covey.recipes.care.config import CareConfig
 from covey.recipes.vision_r1.recipe import MediaRecipe, Split
@@ -61,6 +62,10 @@ class Care(MediaRecipe[CareConfig]):
             if settings.bonus_coefficient:
                 parts.rewards.append(Consistency(stage, parts.reference))
         return parts
+
+    def footprint(self, config: CareConfig) -> Footprint:
+        needed = bool(config.care.bonus_coefficient or config.objective.kl_coef)
+        return Footprint(keeps_average=needed and config.train.method == "rl")
 
     def evaluate(self, stage: Stage[CareConfig], task: Task) -> dict[str, Any]:
         from covey.recipes.care.task import CareTask

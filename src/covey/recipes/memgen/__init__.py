@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 from covey.data.word_problems import word_problems, write_rows
 from covey.errors import UserError
-from covey.recipe import Recipe
+from covey.recipe import Footprint, Recipe
 from covey.recipes.memgen import grading, search
 from covey.recipes.memgen.config import WEIGHTS, MemgenConfig
 from covey.recipes.memgen.sandbox import check_sandbox
@@ -90,6 +90,10 @@ class Memgen(Recipe[MemgenConfig]):
             raise UserError("data.eval: GPQA's Diamond questions are among its main ones. Give them, to keep them out.")
         if any(entry is not None and entry.name == "code" for entry in [*config.rewards, config.eval.reward]):
             check_sandbox(config.code)
+
+    def footprint(self, config: MemgenConfig) -> Footprint:
+        parts = filter(None, (config.memory.weaver, config.memory.trigger))
+        return Footprint(trains_model=False, companions=tuple(part.as_model(config.model) for part in parts))
 
     def write_demo_data(self, config: MemgenConfig, folder: Path) -> None:
         train, held_out = word_problems(train=1000, held_out=100)
