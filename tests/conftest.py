@@ -33,6 +33,12 @@ def tiny_run(tiny_model, tmp_path):
 
 
 @pytest.fixture
+def portable(monkeypatch):
+    """Turns the compiled CPU kernels off, so that the code which other devices use is what runs."""
+    monkeypatch.setattr("covey.cpu.library.load_library", lambda dtype: None)
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs `covey` in this process, and returns its status, standard output and standard error."""
     import logging

@@ -16,6 +16,8 @@ from tests import tiny
 
 QUERY, KEY = torch.zeros(1, 4, 1, 8), torch.zeros(1, 2, 1, 8)
 
+pytestmark = pytest.mark.usefixtures("portable")
+
 
 @pytest.fixture(autouse=True)
 def no_verdicts(monkeypatch):

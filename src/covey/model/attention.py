@@ -13,6 +13,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from covey.cpu import attention as compiled
 from covey.model import cuda
 from covey.model.kernels import attend
 from covey.model.pack import Pack
@@ -75,6 +76,8 @@ class PackAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if window is not None and window >= self._depth:
             window = None
+        if library := compiled.attention_library(query, key, value):
+            return self._tree.attend(library, (query, key, value), scale, window)
         if query.is_cuda and query.dtype.itemsize == 2 and has_varlen_kernel(query, key, value, window):
             return self.runs(query, key, value, scale, window)
         if query.device.type != "cpu" or window is not None or query.shape[-1] != value.shape[-1]:
@@ -122,6 +125,18 @@ class PackAttention:
             path = torch.cat([torch.arange(part.start, part.stop) for part in line])
             paths.append((span.start, span.stop, path.to(self._pack.device)))
         return paths
+
+    @cached_property
+    def _tree(self) -> compiled.Tree:
+        spans: list[compiled.Span] = []
+        line: list[int] = []
+        for span in self._pack.spans:
+            while line and self._pack.spans[line[-1]].reach <= span.start:
+                line.pop()
+            depth = sum(spans[parent].stop - spans[parent].start for parent in line)
+            spans.append(compiled.Span(span.start, span.stop, depth, line[-1] if line else -1))
+            line.append(len(spans) - 1)
+        return compiled.Tree(spans)
 
     @cached_property
     def _blocks(self) -> list[_Block]:

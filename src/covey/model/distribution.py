@@ -22,6 +22,11 @@ class Distribution:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.temperature != 1:
             logits /= self.temperature
+        self.mask(logits, unstoppable, candidates)
+        return torch.log_softmax(logits, -1, out=None if logits.requires_grad else logits)
+
+    def mask(self, logits: Tensor, unstoppable: Tensor, candidates: Sequence[list[int] | None] = ()) -> None:
+        """Rules tokens out, in place."""
         if self.banned_ids:
             logits[:, self.banned_ids] = MASKED
         if self.stop_ids:
@@ -33,4 +38,3 @@ class Distribution:
                     dropped[row] = True
                     dropped[row, kept] = False
             logits.masked_fill_(dropped, MASKED)
-        return torch.log_softmax(logits, -1, out=None if logits.requires_grad else logits)

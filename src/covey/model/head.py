@@ -8,6 +8,7 @@ from torch import Tensor
 
 from covey.model.distribution import Distribution
 from covey.model.pack import Targets
+from covey.model.softmax import make_softmax
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 27}
 """The size of the largest logits tensor."""
@@ -63,28 +64,19 @@ def score_hidden(
     total = logprobs.new_zeros(())
     chunks = _chunks(len(hidden), len(weight), hidden.device)
     rows = max((chunk.stop - chunk.start for chunk in chunks), default=0)
-    # Every chunk works in the same two buffers: blocks this large, taken and freed in turn, fragment the heap.
-    logits, scratch = hidden.new_empty(rows, len(weight)), logprobs.new_empty(rows, len(weight))
+    # Every chunk works in the same buffer: blocks this large, taken and freed in turn, fragment the heap.
+    buffer = hidden.new_empty(rows, len(weight))
+    softmax = make_softmax(buffer, distribution)
     with torch.no_grad():
         for chunk in chunks:
-            tokens = targets.tokens[chunk, None]
-            own = torch.mm(hidden[chunk], weight.T, out=logits[: len(tokens)])
-            own = own if bias is None else own.add_(bias)
-            everything = distribution.log_softmax(own, targets.unstoppable[chunk], targets.candidates[chunk])
-            probabilities = torch.exp(everything, out=scratch[: len(tokens)])
-            logprobs[chunk] = everything.gather(1, tokens)[:, 0]
-            entropy[chunk] = -(probabilities[:, None, :] @ everything[:, :, None])[:, 0, 0]
-            if loss is None or gradients is None:
-                continue
-            value, by_logprob, by_entropy = _differentiate(loss, logprobs[chunk], entropy[chunk], chunk)
-            total += value
-            # ∂ log p(y) / ∂z = onehot(y) − p, and ∂H / ∂z = −p (log p + H), for logits z after temperature.
-            by_logprob = by_logprob[:, None] / distribution.temperature
-            factor = by_logprob
-            if by_entropy is not None:
-                by_entropy = by_entropy[:, None] / distribution.temperature
-                factor = everything.add_(entropy[chunk, None]).mul_(by_entropy).add_(by_logprob)
-            gradients.add(chunk, probabilities.mul_(-factor).scatter_add_(1, tokens, by_logprob))
+            logits = torch.mm(hidden[chunk], weight.T, out=buffer[: chunk.stop - chunk.start])
+            logprobs[chunk], entropy[chunk] = softmax.score(
+                logits if bias is None else logits.add_(bias), targets, chunk
+            )
+            if loss is not None and gradients is not None:
+                value, by_logprob, by_entropy = _differentiate(loss, logprobs[chunk], entropy[chunk], chunk)
+                total += value
+                gradients.add(chunk, softmax.gradient(by_logprob, by_entropy))
     if gradients is None:
         return Scores(logprobs, entropy)
     return Scores(logprobs, entropy, _Attach.apply(total, gradients.totals, hidden, weight, bias))
@@ -126,7 +118,7 @@ class _Gradients:
         elif by_weight is not None:
             by_weight += narrow.T @ self._hidden[chunk]
         if by_bias is not None:
-            by_bias += by_logit.sum(0)
+            by_bias += by_logit.sum(0, dtype=by_bias.dtype)
 
 
 class _Attach(torch.autograd.Function):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from covey.cpu.layers import fuse
 from covey.model import head
 from covey.model.attention import IMPLEMENTATION, Attention, PackAttention
 from covey.model.distribution import Distribution
@@ -87,6 +88,7 @@ class Network(nn.Module):
     def use_fast_path(self, fast: bool) -> None:
         self.fast = fast
         self.decoder.config._attn_implementation = IMPLEMENTATION if fast else self._plain_attention
+        fuse(self.decoder, fast)
 
     @contextmanager
     def adapter_off(self) -> Iterator[None]:
@@ -121,7 +123,7 @@ class Network(nn.Module):
                 use_cache=False,
                 covey_attention=attention,
             )
-        hidden: Tensor = output.last_hidden_state[0]
+        hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
     def hidden(self, pack: Pack, embedded: Embedded, layer: int | None = None) -> Tensor:

@@ -12,9 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from covey.cpu.layers import Gate, Norm
+
 _REBUILD: dict[str, Callable[[Any], Tensor]] = {
     "SiluBackward0": lambda node: silu(node._saved_self),
     "MulBackward0": lambda node: node._saved_self * node._saved_other,
+    "GateBackward": Gate.rebuild,
+    "NormBackward": Norm.rebuild,
 }
 
 
@@ -27,11 +31,11 @@ def _store(tensor: Tensor) -> Callable[[], Tensor]:
     # A linear layer saves its input flattened, which is a view of the whole.
     whole = tensor if tensor._base is None else tensor._base
     node, shape = whole.grad_fn, tensor.shape
-    # A product keeps both factors only if both need gradients.
     if (
         node is not None
         and (rebuild := _REBUILD.get(node.name()))
-        and all(source is not None for source, _ in node.next_functions)
+        # A product keeps both factors only if both need gradients.
+        and (node.name() != "MulBackward0" or all(source is not None for source, _ in node.next_functions))
         and tensor.numel() == whole.numel()
         and tensor.is_contiguous()
         and whole.is_contiguous()

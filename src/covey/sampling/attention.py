@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import count
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from covey.cpu import attention as compiled
 from covey.model.attention import PackAttention
 from covey.model.kernels import attend, merge, to_bias
 from covey.model.pack import Pack
@@ -39,7 +41,7 @@ class Extend:
     def __init__(self, cache: SharedCache, rows: Sequence[CachedRow], counts: Sequence[int], device: torch.device):
         self._cache, self._layer = cache, count()
         self._single = sum(number == 1 for number in counts)
-        self._step = _Step(cache, rows[: self._single], device) if self._single else None
+        self._step = _BestStep(cache, rows[: self._single], device) if self._single else None
         self._runs = list(zip(rows[self._single :], counts[self._single :], strict=True))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -79,6 +81,36 @@ class FixedExtend:
         layer = next(self._layer)
         shared, own = self._cache.prompt_store.layers[layer], self._cache.row_store.layer(layer, key, value)
         return self._step.attend(query, key, value, shared, own, scale, window)
+
+
+class _BestStep:
+    """The compiled kernel where it serves, and `_Step` elsewhere."""
+
+    def __init__(self, cache: SharedCache, rows: Sequence[CachedRow], device: torch.device) -> None:
+        self._cache, self._rows, self._device = cache, rows, device
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        shared: tuple[Tensor, Tensor],
+        own: tuple[Tensor, Tensor],
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        if (library := compiled.attention_library(query, key, value)) and shared[0].dtype == own[0].dtype == key.dtype:
+            return self._compiled.attend(library, (query, key, value), shared, own, scale, window)
+        return self._portable.attend(query, key, value, shared, own, scale, window)
+
+    @cached_property
+    def _compiled(self) -> compiled.Step:
+        places = [(row.slot, row.length, row.prompt.slot, row.prompt.length) for row in self._rows]
+        return compiled.Step([compiled.Row(number, *place) for number, place in enumerate(places)])
+
+    @cached_property
+    def _portable(self) -> "_Step":
+        return _Step(self._cache, self._rows, self._device)
 
 
 class _Step:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from covey.cpu.products import PackedLinear, can_pack
 from covey.model.network import Network
-from covey.sampling.skinny import load_kernel
 
 _SMALLEST = 1 << 16
 """Weights with fewer elements gain less than a packed kernel's call costs."""
@@ -40,8 +40,8 @@ def _pack(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
     weight = layer.weight.detach()
     if not weight.is_cpu or weight.numel() < _SMALLEST:
         return None
-    if weight.dtype == torch.float32 and (kernel := load_kernel()) and len(weight) % kernel.panel == 0:
-        return partial(kernel.multiply, kernel.pack(weight), layer.bias)
+    if can_pack(weight):
+        return PackedLinear(weight, layer.bias)
     if not torch.backends.mkldnn.is_available():
         return None
     if weight.dtype == torch.float32 or (

@@ -2,26 +2,16 @@
 //
 // Such a product reads every weight from memory and does little with it. Libraries wait for a block of weights and
 // then compute; this kernel fetches the next panel while it computes with the current one.
-#include <stddef.h>
-#include <string.h>
+#include "vectors.h"
 
-#if defined(__AVX512F__)
-#define LANES 16
-#define MOST_ROWS 8
-#else
-#define LANES 8
-#define MOST_ROWS 6
-#endif
+#define MOST_ROWS (LANES == 16 ? 8 : 6)
 #define PANEL (2 * LANES)
 
-typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
-
-int panel_width(void) { return PANEL; }
+int lanes(void) { return LANES; }
 
 // `rows` rows of x against one [depth, PANEL] panel. It is inlined with `rows` constant, so sums stay in registers.
-static inline __attribute__((always_inline)) void tile(const int rows, const float *x, const float *panel,
-                                                       const float *bias, float *y, ptrdiff_t depth, ptrdiff_t width,
-                                                       const char *ahead, ptrdiff_t stride) {
+INLINE void tile(const int rows, const float *x, const float *panel, const float *bias, float *y, ptrdiff_t depth,
+                 ptrdiff_t width, const char *ahead, ptrdiff_t stride) {
   vector left[MOST_ROWS], right[MOST_ROWS];
 #pragma GCC unroll 8
   for (int r = 0; r < rows; r++) {

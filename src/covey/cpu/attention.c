@@ -1,0 +1,189 @@
+// Shared-prompt attention: over a pack in both directions, and for one step of decoding.
+//
+// Queries are [positions, heads, width], and keys and values [positions, key heads, width]. The query heads that share
+// a key head go into the same tiles.
+#include "tiles.h"
+
+// Positions [start, stop) of the pack. They continue span `parent`, unless that is −1.
+typedef struct {
+  int64_t start, stop, depth, parent;
+} Span;
+
+// A tile takes its span's queries for one key head, from number `first` on.
+typedef struct {
+  int64_t span, first;
+} Piece;
+
+static void cut(Tile *tile, Span span, ptrdiff_t first, ptrdiff_t key_head, const item *queries, Shape shape) {
+  const ptrdiff_t fold = shape.heads / shape.key_heads;
+  tile->count = LEAST(QUERIES, (span.stop - span.start) * fold - first);
+  for (int q = 0; q < tile->count; q++) {
+    tile->at[q] = (span.start + (first + q) / fold) * shape.heads + key_head * fold + (first + q) % fold;
+    tile->depth[q] = span.depth + (first + q) / fold;
+  }
+  fill(tile, queries, shape);
+}
+
+static Run run_of(Span span, ptrdiff_t key_head, const item *keys, const item *values, Shape shape) {
+  const ptrdiff_t offset = (span.start * shape.key_heads + key_head) * shape.width;
+  return (Run){keys + offset, values + offset, shape.key_heads * shape.width, span.stop - span.start, span.depth};
+}
+
+// Also writes each query's log-sum-exp.
+void attend(const item *queries, const item *keys, const item *values, item *outputs, float *lse, const Span *spans,
+            const Piece *pieces, ptrdiff_t count, const Shape *given, int threads) {
+  const Shape shape = *given;
+#pragma omp parallel for collapse(2) schedule(dynamic) num_threads(threads)
+  for (ptrdiff_t key_head = 0; key_head < shape.key_heads; key_head++)
+    for (ptrdiff_t piece = 0; piece < count; piece++) {
+      Tile tile;
+      Running running;
+      cut(&tile, spans[pieces[piece].span], pieces[piece].first, key_head, queries, shape);
+      begin(&running, &tile, shape);
+      for (ptrdiff_t span = pieces[piece].span; span >= 0; span = spans[span].parent)
+        absorb(&running, &tile, run_of(spans[span], key_head, keys, values, shape), shape);
+      finish(outputs, &running, &tile, shape);
+      for (int q = 0; q < tile.count; q++) lse[tile.at[q]] = running.most[q] + logf(running.sum[q]);
+    }
+}
+
+// What the backward pass holds for a tile, beside the tile. `mean` is each query's output times that output's gradient.
+typedef struct {
+  float lse[QUERIES], mean[QUERIES], queries[QUERIES * WIDEST], by_outputs[QUERIES * WIDEST];
+  Columns by_output_columns, by_queries;
+} Backward;
+
+static void prepare(Backward *own, const Tile *tile, const item *queries, const item *outputs, const item *by_outputs,
+                    const float *lse, Shape shape) {
+  const ptrdiff_t width = shape.width;
+  gather(own->by_output_columns, tile, by_outputs, width, 1);
+  memset(own->by_queries, 0, width * sizeof *own->by_queries);
+  for (int q = tile->count; q < QUERIES; q++) own->lse[q] = own->mean[q] = 0;
+  for (int q = 0; q < tile->count; q++) {
+    const ptrdiff_t row = tile->at[q] * width;
+    widen(own->queries + q * width, queries + row, width, shape.scale);
+    widen(own->by_outputs + q * width, by_outputs + row, width, 1);
+    vector sum = spread(0);
+    for (ptrdiff_t d = 0; d < width; d += LANES) sum += load(outputs + row + d) * load(by_outputs + row + d);
+    own->mean[q] = total(sum);
+    own->lse[q] = lse[tile->at[q]];
+  }
+}
+
+// With P the weights and S the scores: ∂V = Pᵀ ∂O, ∂S = P ∘ (∂O Vᵀ − mean), ∂K = ∂Sᵀ Q and ∂Q = ∂S K.
+static void differentiate(Backward *own, const Tile *tile, Run run, float *by_keys, float *by_values, Shape shape) {
+  const ptrdiff_t width = shape.width;
+  Block block;
+  float by_scores[KEYS][QUERIES];
+  for (ptrdiff_t first = 0, count; (count = score(&block, tile, run, &first, shape)); first += count) {
+    product(0, *by_scores, QUERIES, block.values, width, 1, *own->by_output_columns, QUERIES, count, width,
+            tile->vectors);
+    for (ptrdiff_t k = 0; k < count; k++)
+      for (int q = 0; q < tile->vectors * LANES; q += LANES) {
+        const vector weight = exponential(VECTOR(block.scores[k] + q) - VECTOR(own->lse + q));
+        VECTOR(block.scores[k] + q) = weight;
+        VECTOR(by_scores[k] + q) = weight * (VECTOR(by_scores[k] + q) - VECTOR(own->mean + q));
+      }
+    product(1, by_values + first * width, width, *block.scores, QUERIES, 1, own->by_outputs, width, count, tile->count,
+            width / LANES);
+    product(1, by_keys + first * width, width, *by_scores, QUERIES, 1, own->queries, width, count, tile->count,
+            width / LANES);
+    product(1, *own->by_queries, QUERIES, block.keys, 1, width, *by_scores, QUERIES, width, count, tile->vectors);
+  }
+}
+
+// `by_keys` and `by_values` are zeros of [parts, key heads, positions, width]. Each part takes every `parts`-th tile, so
+// no two threads add to one place, and the sums do not depend on timing.
+void attend_backward(const item *queries, const item *keys, const item *values, const item *outputs, const float *lse,
+                     const item *by_outputs, item *by_queries, float *by_keys, float *by_values, const Span *spans,
+                     const Piece *pieces, ptrdiff_t count, ptrdiff_t parts, ptrdiff_t positions, const Shape *given,
+                     int threads) {
+  const Shape shape = *given;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (ptrdiff_t task = 0; task < parts * shape.key_heads; task++)
+    for (ptrdiff_t piece = task / shape.key_heads, key_head = task % shape.key_heads; piece < count; piece += parts) {
+      Tile tile;
+      Backward own;
+      cut(&tile, spans[pieces[piece].span], pieces[piece].first, key_head, queries, shape);
+      prepare(&own, &tile, queries, outputs, by_outputs, lse, shape);
+      for (ptrdiff_t span = pieces[piece].span; span >= 0; span = spans[span].parent) {
+        const ptrdiff_t offset = (task * positions + spans[span].start) * shape.width;
+        const Run run = run_of(spans[span], key_head, keys, values, shape);
+        differentiate(&own, &tile, run, by_keys + offset, by_values + offset, shape);
+      }
+      for (int q = 0; q < tile.count; q++)
+        scatter(by_queries + tile.at[q] * shape.width, own.by_queries, q, shape.width, shape.scale);
+    }
+}
+
+// A row that decodes: its place among the queries, its slot and length in the cache, and its prompt's.
+typedef struct {
+  int64_t number, slot, length, prompt_slot, prompt_length;
+} Row;
+
+static void cut_rows(Tile *tile, const Row *rows, ptrdiff_t count, ptrdiff_t first, ptrdiff_t key_head,
+                     const item *queries, Shape shape) {
+  const ptrdiff_t fold = shape.heads / shape.key_heads;
+  tile->count = LEAST(QUERIES, count * fold - first);
+  for (int q = 0; q < tile->count; q++) {
+    const Row row = rows[(first + q) / fold];
+    tile->at[q] = row.number * shape.heads + key_head * fold + (first + q) % fold;
+    tile->depth[q] = row.prompt_length + row.length;
+  }
+  fill(tile, queries, shape);
+}
+
+// Moves each query's softmax so far to or from its `width + 2` floats in `parked`.
+static void park(int resume, float *parked, Running *running, const Tile *tile, ptrdiff_t width) {
+  for (int q = 0; q < tile->count; q++)
+    for (ptrdiff_t d = 0; d < width + 2; d++) {
+      float *there = parked + tile->at[q] * (width + 2) + d;
+      float *here = d < width ? &running->values[d][q] : d == width ? &running->most[q] : &running->sum[q];
+      *(resume ? here : there) = *(resume ? there : here);
+    }
+}
+
+// Stores each row's new key and value, and attends: first a group's rows together to their prompt, then each to its own.
+// Group g is rows [bounds[g], bounds[g + 1]). Caches are [slots, key heads, capacity, width].
+void decode(const item *queries, const item *keys, const item *values, item *outputs, float *parked,
+            const item *prompt_keys, const item *prompt_values, ptrdiff_t prompt_capacity, item *own_keys,
+            item *own_values, ptrdiff_t capacity, const Row *rows, const int64_t *bounds, ptrdiff_t groups,
+            const Shape *given, int threads) {
+  const Shape shape = *given;
+  const ptrdiff_t fold = shape.heads / shape.key_heads, width = shape.width;
+#pragma omp parallel num_threads(threads)
+  {
+    Tile tile;
+    Running running;
+#pragma omp for schedule(dynamic)
+    for (ptrdiff_t task = 0; task < groups * shape.key_heads; task++) {
+      const ptrdiff_t group = task / shape.key_heads, key_head = task % shape.key_heads;
+      const ptrdiff_t count = bounds[group + 1] - bounds[group];
+      const Row *members = rows + bounds[group];
+      const ptrdiff_t offset = (members->prompt_slot * shape.key_heads + key_head) * prompt_capacity * width;
+      for (ptrdiff_t first = 0; first < count * fold; first += QUERIES) {
+        cut_rows(&tile, members, count, first, key_head, queries, shape);
+        begin(&running, &tile, shape);
+        absorb(&running, &tile, (Run){prompt_keys + offset, prompt_values + offset, width, members->prompt_length, 0},
+               shape);
+        park(0, parked, &running, &tile, width);
+      }
+    }
+#pragma omp for schedule(dynamic)
+    for (ptrdiff_t task = 0; task < bounds[groups] * shape.key_heads; task++) {
+      const Row *row = rows + task / shape.key_heads;
+      const ptrdiff_t key_head = task % shape.key_heads, fresh = (row->number * shape.key_heads + key_head) * width;
+      const ptrdiff_t offset = (row->slot * shape.key_heads + key_head) * capacity * width;
+      memcpy(own_keys + offset + row->length * width, keys + fresh, width * sizeof(item));
+      memcpy(own_values + offset + row->length * width, values + fresh, width * sizeof(item));
+      for (ptrdiff_t first = 0; first < fold; first += QUERIES) {
+        cut_rows(&tile, row, 1, first, key_head, queries, shape);
+        begin(&running, &tile, shape);
+        park(1, parked, &running, &tile, width);
+        absorb(&running, &tile, (Run){own_keys + offset, own_values + offset, width, row->length + 1, row->prompt_length},
+               shape);
+        finish(outputs, &running, &tile, shape);
+      }
+    }
+  }
+}

@@ -1,0 +1,60 @@
+// RMS norm and the SiLU gate, each in one pass over memory in either direction.
+#include "vectors.h"
+
+// Less work than this is not worth waking threads for.
+#define SMALL 16384
+
+INLINE float inverse_rms(const item *x, ptrdiff_t width, float epsilon) {
+  vector squares = spread(0);
+  for (ptrdiff_t d = 0; d < width; d += LANES) squares += load(x + d) * load(x + d);
+  return 1 / sqrtf(total(squares) / width + epsilon);
+}
+
+// y = w ∘ x / rms(x)
+void norm(const item *x, const item *weight, item *y, ptrdiff_t rows, ptrdiff_t width, float epsilon, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > SMALL)
+  for (ptrdiff_t row = 0; row < rows * width; row += width) {
+    const float scale = inverse_rms(x + row, width, epsilon);
+    for (ptrdiff_t d = 0; d < width; d += LANES) store(y + row + d, load(weight + d) * (load(x + row + d) * scale));
+  }
+}
+
+// With u = x / rms(x): ∂w = Σ ∂y ∘ u, and ∂x = (w ∘ ∂y − u · mean(w ∘ ∂y ∘ u)) / rms(x).
+// `by_weight` is zeros of [threads, width], for the caller to sum.
+void norm_backward(const item *x, const item *weight, const item *by_y, item *by_x, float *by_weight, ptrdiff_t rows,
+                   ptrdiff_t width, float epsilon, int threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > SMALL)
+  for (ptrdiff_t part = 0; part < threads; part++)
+    for (ptrdiff_t row = rows * part / threads * width; row < rows * (part + 1) / threads * width; row += width) {
+      const float scale = inverse_rms(x + row, width, epsilon);
+      vector sum = spread(0);
+      for (ptrdiff_t d = 0; d < width; d += LANES) {
+        const vector term = load(by_y + row + d) * load(x + row + d) * scale;
+        VECTOR(by_weight + part * width + d) += term;
+        sum += term * load(weight + d);
+      }
+      const float share = total(sum) / width * scale;
+      for (ptrdiff_t d = 0; d < width; d += LANES)
+        store(by_x + row + d, (load(weight + d) * load(by_y + row + d) - load(x + row + d) * share) * scale);
+    }
+}
+
+// y = g σ(g) u
+void gate(const item *gates, const item *ups, item *y, ptrdiff_t count, int threads) {
+#pragma omp parallel for num_threads(threads) if (count > SMALL)
+  for (ptrdiff_t at = 0; at < count; at += LANES) {
+    const vector g = load(gates + at);
+    store(y + at, g / (1 + exponential(-g)) * load(ups + at));
+  }
+}
+
+// ∂u = ∂y g σ(g), and ∂g = ∂y u σ(g) (1 + g (1 − σ(g))).
+void gate_backward(const item *gates, const item *ups, const item *by_y, item *by_gates, item *by_ups, ptrdiff_t count,
+                   int threads) {
+#pragma omp parallel for num_threads(threads) if (count > SMALL)
+  for (ptrdiff_t at = 0; at < count; at += LANES) {
+    const vector g = load(gates + at), sigmoid = 1 / (1 + exponential(-g)), common = load(by_y + at) * sigmoid;
+    store(by_ups + at, common * g);
+    store(by_gates + at, common * load(ups + at) * (1 + g * (1 - sigmoid)));
+  }
+}

@@ -1,0 +1,107 @@
+"""Compiles this folder's C files, and calls into them."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+_FOLDER = Path(__file__).parent
+_FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
+_VARIANTS = {torch.float32: [], torch.bfloat16: ["-DNARROW"]}
+_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_ssize_t, "f": ctypes.c_float}
+_SIGNATURES = {
+    "attend": "pppppppnp",
+    "attend_backward": "pppppppppppnnnp",
+    "decode": "pppppppnppnppnp",
+    "gate": "pppn",
+    "gate_backward": "pppppn",
+    "multiply": "ppppnnn",
+    "norm": "pppnnf",
+    "norm_backward": "pppppnnf",
+    "softmax": "pppnnf",
+    "softmax_backward": "ppppnnf",
+}
+"""Pointers, sizes and floats. Every kernel then takes the number of threads."""
+
+
+class Library:
+    """The kernels for one type of tensor. They check nothing: callers pass contiguous tensors of the right sizes."""
+
+    def __init__(self, binary: Path) -> None:
+        loaded = ctypes.CDLL(str(binary))
+        self.lanes: int = loaded.lanes()
+        """Float32 values in a vector. Most widths must be a multiple of it."""
+        self._kernels = {name: loaded[name] for name in _SIGNATURES}
+        for name, kernel in self._kernels.items():
+            kernel.argtypes, kernel.restype = [*map(_TYPES.__getitem__, _SIGNATURES[name]), ctypes.c_int], None
+
+    def run(self, name: str, *arguments: Any) -> None:
+        addressed = [item.data_ptr() if type(item) in _TENSORS else item for item in arguments]
+        self._kernels[name](*addressed, torch.get_num_threads())
+
+
+_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def library_for(*tensors: Tensor) -> Library | None:
+    """The kernels that serve these tensors, if they are plain ones of one type on the CPU."""
+    dtype = tensors[0].dtype
+    for tensor in tensors:
+        if tensor.dtype != dtype or not tensor.is_cpu or type(tensor) not in _TENSORS:
+            return None
+    return load_library(dtype)
+
+
+@cache
+def load_library(dtype: torch.dtype) -> Library | None:
+    if dtype not in _VARIANTS or torch.backends.cpu.get_cpu_capability() not in {"AVX2", "AVX512"}:
+        return None
+    if os.environ.get("COVEY_CPU_KERNELS") == "0":
+        return None
+    try:
+        return build(_VARIANTS[dtype])
+    except (OSError, subprocess.SubprocessError) as error:
+        log.info("No C compiler with OpenMP was usable (%s), so PyTorch's kernels serve.", type(error).__name__)
+        return None
+
+
+def build(options: list[str]) -> Library:
+    """Binaries are kept by a digest of sources, compiler and CPU, since a home folder may serve several machines."""
+    command = [os.environ.get("CC", "cc"), *_FLAGS, *options]
+    target = _run([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines()
+    sources = sorted(_FOLDER.glob("*.[ch]"))
+    digest = hashlib.sha256(b"".join([repr(command).encode(), *sorted(target), *map(Path.read_bytes, sources)]))
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (never raises)
+    kept = cache_home / "covey" / f"kernels-{digest.hexdigest()[:24]}.so"
+    with suppress(OSError):
+        return Library(kept)
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, kept.name)
+        _run([*command, *(str(source) for source in sources if source.suffix == ".c"), "-lm", "-o", str(binary)])
+        with suppress(OSError):
+            _keep(binary, kept)
+        return Library(binary)
+
+
+def _keep(binary: Path, kept: Path) -> None:
+    """Ranks may all build at once, so the file appears whole or not at all."""
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
+        draft = Path(folder, kept.name)
+        draft.write_bytes(binary.read_bytes())
+        draft.replace(kept)
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(command, check=True, capture_output=True, timeout=300).stdout

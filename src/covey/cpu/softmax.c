@@ -1,0 +1,55 @@
+// The output head's softmax and its gradient, straight from the logits. A row stays in cache between passes.
+#include "vectors.h"
+
+// Logits from `at` on, after temperature. Lanes past the row's end hold one that weighs nothing.
+INLINE vector logits_at(const item *row, ptrdiff_t at, ptrdiff_t size, float scale) {
+  if (at + LANES <= size) return load(row + at) * scale;
+  item rest[LANES];
+  store(rest, spread(-1e30f));
+  memcpy(rest, row + at, (size - at) * sizeof(item));
+  return load(rest) * scale;
+}
+
+// A masked logit's probability is exactly 0. This keeps its logarithm finite, so that their product is 0 too.
+INLINE vector floored(vector logprobs) { return larger(logprobs, spread(-1e4f)); }
+
+// Each row's log-sum-exp and entropy, at a temperature of 1 / `scale`.
+void softmax(const item *logits, float *lse, float *entropy, ptrdiff_t rows, ptrdiff_t size, float scale, int threads) {
+#pragma omp parallel for num_threads(threads)
+  for (ptrdiff_t r = 0; r < rows; r++) {
+    const item *row = logits + r * size;
+    vector largest = spread(-INFINITY);
+    for (ptrdiff_t at = 0; at < size; at += LANES) largest = larger(largest, logits_at(row, at, size, scale));
+    float most = largest[0];
+    for (int lane = 1; lane < LANES; lane++) most = MOST(most, largest[lane]);
+    // Sums go in stages, or the many small terms would round away beside the largest.
+    double sum = 0, moment = 0;
+    for (ptrdiff_t first = 0; first < size; first += 64 * LANES) {
+      vector sums = spread(0), moments = spread(0);
+      for (ptrdiff_t at = first; at < LEAST(first + 64 * LANES, size); at += LANES) {
+        const vector shifted = floored(logits_at(row, at, size, scale) - most), weight = exponential(shifted);
+        sums += weight;
+        moments += weight * shifted;
+      }
+      sum += total(sums);
+      moment += total(moments);
+    }
+    lse[r] = most + log(sum);
+    entropy[r] = log(sum) - moment / sum;
+  }
+}
+
+// Overwrites each row's logits with p ∘ (constant + slope · log p).
+void softmax_backward(item *logits, const float *lse, const float *constant, const float *slope, ptrdiff_t rows,
+                      ptrdiff_t size, float scale, int threads) {
+#pragma omp parallel for num_threads(threads)
+  for (ptrdiff_t r = 0; r < rows; r++) {
+    item *row = logits + r * size, rest[LANES];
+    const float shift = lse[r], own_constant = constant[r], own_slope = slope[r];
+    for (ptrdiff_t at = 0; at < size; at += LANES) {
+      const vector logprobs = floored(logits_at(row, at, size, scale) - shift);
+      store(at + LANES <= size ? row + at : rest, exponential(logprobs) * (own_constant + own_slope * logprobs));
+    }
+    memcpy(row + size / LANES * LANES, rest, size % LANES * sizeof(item));
+  }
+}

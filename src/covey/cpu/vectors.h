@@ -1,0 +1,69 @@
+// Vectors of float32, and how they are read from tensors: of float32, or with -DNARROW, of bfloat16.
+#pragma once
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifndef LANES
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
+
+typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4)));
+
+#define VECTOR(address) (*(vector *)(address))
+
+INLINE vector spread(float value) { return value - (vector){0}; }
+
+INLINE vector choose(integers where, vector yes, vector no) {
+  return (vector)((where & (integers)yes) | (~where & (integers)no));
+}
+
+// `a` if either is NaN.
+INLINE vector larger(vector a, vector b) { return choose(b > a, b, a); }
+
+INLINE float total(vector x) {
+  float sum = 0;
+  for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+  return sum;
+}
+
+// eˣ = 2ⁿ eʳ with |r| ≤ ½ ln 2, and eʳ by its series. It keeps NaN, and is 0 below −64, which avoids slow subnormals.
+INLINE vector exponential(vector x) {
+  const integers vanishes = x < -64.0f;
+  x = choose(x > 88.0f, spread(88.0f), x);
+  const vector rounded = x * 1.44269504f + 0x1.8p23f, n = rounded - 0x1.8p23f;
+  const vector r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  vector series = r * (1.0f / 5040) + 1.0f / 720;
+  series = ((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
+  const vector power = (vector)((((integers)rounded + 127) & 0xff) << 23);
+  return choose(vanishes, spread(0), (series * r + 1.0f) * power);
+}
+
+#ifdef NARROW
+typedef uint16_t item;
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
+
+INLINE vector load(const item *from) { return (vector)(__builtin_convertvector(*(const halves *)from, words) << 16); }
+
+// Rounds to the nearest, and ties to even.
+INLINE void store(item *to, vector x) {
+  const words bits = (words)choose(x == x, x, spread(NAN));
+  *(halves *)to = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);
+}
+#else
+typedef float item;
+
+INLINE vector load(const item *from) { return VECTOR(from); }
+INLINE void store(item *to, vector x) { VECTOR(to) = x; }
+#endif

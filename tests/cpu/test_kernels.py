@@ -1,0 +1,154 @@
+"""Each kernel against its definition in float64."""
+
+import pytest
+import torch
+from torch.nn.functional import linear
+from transformers import LlamaConfig
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP, Qwen2RMSNorm
+
+from covey.cpu.attention import attention_library
+from covey.cpu.layers import fuse
+from covey.cpu.products import PackedLinear, can_pack
+from covey.model.attention import PackAttention
+from covey.model.distribution import Distribution
+from covey.model.pack import Pack, Targets
+from covey.model.softmax import CompiledSoftmax, make_softmax
+from covey.rollouts import Prompt, Rollout
+from covey.sampling.attention import Extend
+from covey.sampling.cache import SharedCache, Store
+from tests import tiny
+
+HEADS = [(9, 3, 64), (4, 4, 16), (50, 1, 48), (2, 1, 256)]
+
+
+def assert_near(ours, exact, dtype):
+    """Within a few roundings of the largest value."""
+    for own, wanted in zip(ours, exact, strict=True):
+        bound = float(wanted.detach().abs().max()) * (1e-5 if dtype == torch.float32 else 2e-2)
+        torch.testing.assert_close(own.double(), wanted, atol=bound, rtol=0)
+
+
+def with_gradients(function, inputs, weights=()):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*inputs)
+    direction = torch.arange(output.numel()).remainder(7).sub(3).view(output.shape).to(output.dtype)
+    return [output, *torch.autograd.grad(output, [*inputs, *weights], direction)]
+
+
+def dense_attention(query, key, value, visible):
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    return ((query @ key.mT * 0.3).masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(1, 2)
+
+
+@pytest.mark.parametrize("window", [None, 1, 70])
+@pytest.mark.parametrize(("heads", "key_heads", "width"), HEADS)
+def test_a_pack_attends_to_its_ancestors_in_both_directions(dtype, heads, key_heads, width, window):
+    replies = [Rollout.given([0] * length) for length in (1, 2, 68, 18)]
+    prompts = [Prompt("", [0] * 9 + tail) for tail in ([1] * 75, [], [2] * 3)]
+    pack = Pack([(prompts[0], replies), (prompts[1], replies[3:]), (prompts[2], [])], tiny.CPU)
+    visible = torch.zeros(len(pack), len(pack), dtype=torch.bool)
+    for _, path in pack.sequences():
+        for depth, position in enumerate(path):
+            visible[position, path[: depth + 1][-(window or len(pack)) :]] = True
+    inputs = [torch.randn(1, count, len(pack), width).to(dtype) for count in (heads, key_heads, key_heads)]
+
+    ours = with_gradients(lambda *tensors: PackAttention(pack)(*tensors, 0.3, window), inputs)
+    exact = with_gradients(lambda *tensors: dense_attention(*tensors, visible), [t.double() for t in inputs])
+
+    assert attention_library(*inputs)
+    # A query that sees one key has no gradient, nor has that key, so there is no scale to compare at.
+    kept = slice(0, 4, 3 if window == 1 else 1)
+    assert_near(ours[kept], exact[kept], dtype)
+
+
+@pytest.mark.parametrize("window", [None, 1, 70])
+@pytest.mark.parametrize(("heads", "key_heads", "width"), HEADS)
+def test_decoding_rows_attend_to_their_prompts_and_themselves(dtype, heads, key_heads, width, window):
+    cache, like = SharedCache(Store(3, 100), Store(12, 90)), torch.empty(1, key_heads, 1, width, dtype=dtype)
+    for length, keys in [(100, range(7)), (4, [7]), (65, range(8, 12))]:
+        cache.add(length, length, keys)
+    cache.release(1)
+    shared, own = ([t.normal_() for t in store.layer(0, like, like)] for store in (cache.prompt_store, cache.row_store))
+    rows = [cache[key] for key in (0, 11, 2, 3, 5, 6, 7, 9, 10)]
+    for row, length in zip(rows, (0, 89, 1, 63, 64, 5, 80, 0, 30), strict=True):
+        row.length = length
+    query, key, value = (torch.randn(1, count, len(rows), width).to(dtype) for count in (heads, key_heads, key_heads))
+    exact = []
+    for at, row in enumerate(rows):
+        seen = [
+            torch.cat([a[row.prompt.slot, :, : row.prompt.length], b[row.slot, :, : row.length], c[0, :, [at]]], 1)
+            for a, b, c in zip(shared, own, (key, value), strict=True)
+        ]
+        seen = [tensor[None, :, -(window or 1000) :].double() for tensor in seen]
+        exact.append(dense_attention(query[:, :, [at]].double(), *seen, torch.tensor(True)))
+
+    ours = Extend(cache, rows, [1] * len(rows), tiny.CPU)(query, key, value, 0.3, window)
+
+    assert_near([ours], [torch.cat(exact, 1)], dtype)
+    for at, row in enumerate(rows):
+        assert torch.equal(own[0][row.slot, :, row.length], key[0, :, at])
+        assert torch.equal(own[1][row.slot, :, row.length], value[0, :, at])
+
+
+@pytest.mark.parametrize("rows", [1, 701])
+@pytest.mark.parametrize("kind", ["norm", "mlp"])
+def test_fused_layers_equal_the_stock_ones(dtype, kind, rows):
+    config = LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=2)
+    module = Qwen2RMSNorm(32, 0.1) if kind == "norm" else Qwen2MLP(config)
+    for weight in module.to(dtype).parameters():
+        weight.detach().normal_()
+    states = (4 * torch.randn(1, 32, rows)).mT.to(dtype)
+
+    fuse(module, True)
+    assert "forward" in vars(module)
+    ours = with_gradients(module, [states], list(module.parameters()))
+    fuse(module, False)
+    assert "forward" not in vars(module)
+
+    assert_near(ours, with_gradients(module.double(), [states.double()], list(module.parameters())), dtype)
+
+
+def test_a_layer_with_another_formula_is_left_alone():
+    config = LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=2, hidden_act="gelu")
+    modules = torch.nn.ModuleList([GemmaRMSNorm(32), Qwen2MLP(config)])
+    fuse(modules, True)
+    assert not any("forward" in vars(module) for module in modules)
+
+
+@pytest.mark.parametrize("size", [5, 259, 49152])
+def test_the_softmax_and_its_gradient_with_masks_and_temperature(dtype, size):
+    logits, distribution = (6 * torch.randn(3, size)).to(dtype), Distribution(0.7, (0,), (1,))
+    targets = Targets(None, torch.tensor([2, size - 1, 3]), torch.tensor([True, False, False]), [None, None, [3, 4]])
+    by_scores = torch.randn(2, 3)
+    wide = logits.double().requires_grad_()
+    everything = distribution.log_softmax(wide.clone(), targets.unstoppable, targets.candidates)
+    exact = torch.stack([everything[range(3), targets.tokens], -(everything.exp() * everything).sum(-1)])
+
+    softmax = make_softmax(logits, distribution)
+    scores = softmax.score(logits, targets, slice(0, 3))
+
+    assert isinstance(softmax, CompiledSoftmax)
+    torch.testing.assert_close(torch.stack(scores).double(), exact, atol=1e-5, rtol=1e-6)
+    assert_near([softmax.gradient(*by_scores)], torch.autograd.grad(exact, wide, by_scores.double()), dtype)
+
+
+def test_nan_is_not_lost(dtype):
+    logits, states = torch.zeros(2, 40, dtype=dtype), torch.ones(1, 1, 2, 16, dtype=dtype)
+    logits[0, 11] = states[0, 0, 1, 3] = torch.nan
+    targets = Targets(None, torch.tensor([0, 0]), torch.tensor([False, False]), [None, None])
+    attention = PackAttention(Pack([(Prompt("", [0, 0]), [])], tiny.CPU))
+
+    logprobs, _ = make_softmax(logits, Distribution()).score(logits, targets, slice(0, 2))
+    output = attention(torch.ones_like(states), states, torch.ones_like(states), 1.0, None)
+
+    assert logprobs.isnan().tolist() == output.isnan().all(-1).flatten().tolist()[::-1] == [True, False]
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_packed_layer_equals_a_linear_one_for_any_number_of_rows(dtype, biased):
+    weight, bias = torch.randn(96, 37), torch.randn(96) if biased else None
+    assert can_pack(weight.to(dtype)) == (dtype == torch.float32)
+    for rows in range(20 if dtype == torch.float32 else 0):
+        inputs = torch.randn(1, 37, rows).mT
+        torch.testing.assert_close(PackedLinear(weight, bias)(inputs), linear(inputs, weight, bias), atol=1e-5, rtol=0)
