@@ -73,22 +73,27 @@ def test_decoding_rows_attend_to_their_prompts_and_themselves(dtype, heads, key_
     rows = [cache[key] for key in (0, 11, 2, 3, 5, 6, 7, 9, 10)]
     for row, length in zip(rows, (0, 89, 1, 63, 64, 5, 80, 0, 30), strict=True):
         row.length = length
-    query, key, value = (torch.randn(1, count, len(rows), width).to(dtype) for count in (heads, key_heads, key_heads))
-    exact = []
-    for at, row in enumerate(rows):
+    counts = [1, 1, 1, 1, 1, 1, 2, 70, 17]
+    query, key, value = (torch.randn(1, count, sum(counts), width).to(dtype) for count in (heads, key_heads, key_heads))
+    exact, contexts = [], []
+    for row, at in zip(rows, torch.arange(sum(counts)).split(counts), strict=True):
         seen = [
-            torch.cat([a[row.prompt.slot, :, : row.prompt.length], b[row.slot, :, : row.length], c[0, :, [at]]], 1)
+            torch.cat([a[row.prompt.slot, :, : row.prompt.length], b[row.slot, :, : row.length], c[0, :, at]], 1)
             for a, b, c in zip(shared, own, (key, value), strict=True)
         ]
-        seen = [tensor[None, :, -(window or 1000) :].double() for tensor in seen]
-        exact.append(dense_attention(query[:, :, [at]].double(), *seen, torch.tensor(True)))
+        before = row.prompt.length + row.length
+        visible = (
+            torch.ones(len(at), before + len(at), dtype=torch.bool).tril(before).triu(before + 1 - (window or 999))
+        )
+        exact.append(dense_attention(query[:, :, at].double(), *(t[None].double() for t in seen), visible))
+        contexts.append([tensor[:, row.prompt.length :] for tensor in seen])
 
-    ours = Extend(cache, rows, [1] * len(rows), tiny.CPU)(query, key, value, 0.3, window)
+    ours = Extend(cache, rows, counts, tiny.CPU)(query, key, value, 0.3, window)
 
     assert_near([ours], [torch.cat(exact, 1)], dtype)
-    for at, row in enumerate(rows):
-        assert torch.equal(own[0][row.slot, :, row.length], key[0, :, at])
-        assert torch.equal(own[1][row.slot, :, row.length], value[0, :, at])
+    for row, context in zip(rows, contexts, strict=True):
+        for store, wanted in zip(own, context, strict=True):
+            assert torch.equal(store[row.slot, :, : wanted.shape[1]], wanted)
 
 
 @pytest.mark.parametrize("rows", [1, 701])
@@ -149,6 +154,6 @@ def test_nan_is_not_lost(dtype):
 def test_a_packed_layer_equals_a_linear_one_for_any_number_of_rows(dtype, biased):
     weight, bias = torch.randn(96, 37), torch.randn(96) if biased else None
     assert can_pack(weight.to(dtype)) == (dtype == torch.float32)
-    for rows in range(20 if dtype == torch.float32 else 0):
+    for rows in [*range(20), 144, 145, 433] if dtype == torch.float32 else []:
         inputs = torch.randn(1, 37, rows).mT
         torch.testing.assert_close(PackedLinear(weight, bias)(inputs), linear(inputs, weight, bias), atol=1e-5, rtol=0)

@@ -116,19 +116,19 @@ void attend_backward(const item *queries, const item *keys, const item *values, 
     }
 }
 
-// A row that decodes: its place among the queries, its slot and length in the cache, and its prompt's.
+// A position that is fed: its place among the queries, its row's slot and the row's length before it, and its prompt's.
 typedef struct {
   int64_t number, slot, length, prompt_slot, prompt_length;
-} Row;
+} Fed;
 
-static void cut_rows(Tile *tile, const Row *rows, ptrdiff_t count, ptrdiff_t first, ptrdiff_t key_head,
-                     const item *queries, Shape shape) {
+static void cut_fed(Tile *tile, const Fed *fed, ptrdiff_t count, ptrdiff_t first, ptrdiff_t key_head,
+                    const item *queries, Shape shape) {
   const ptrdiff_t fold = shape.heads / shape.key_heads;
   tile->count = LEAST(QUERIES, count * fold - first);
   for (int q = 0; q < tile->count; q++) {
-    const Row row = rows[(first + q) / fold];
-    tile->at[q] = row.number * shape.heads + key_head * fold + (first + q) % fold;
-    tile->depth[q] = row.prompt_length + row.length;
+    const Fed own = fed[(first + q) / fold];
+    tile->at[q] = own.number * shape.heads + key_head * fold + (first + q) % fold;
+    tile->depth[q] = own.prompt_length + own.length;
   }
   fill(tile, queries, shape);
 }
@@ -143,12 +143,12 @@ static void park(int resume, float *parked, Running *running, const Tile *tile, 
     }
 }
 
-// Stores each row's new key and value, and attends: first a group's rows together to their prompt, then each to its own.
-// Group g is rows [bounds[g], bounds[g + 1]). Caches are [slots, key heads, capacity, width].
+// Stores the new keys and values, and attends: first a group's rows together to their prompt, then each to itself.
+// Group g is fed[groups[g] : groups[g + 1]], and row r likewise. Caches are [slots, key heads, capacity, width].
 void decode(const item *queries, const item *keys, const item *values, item *outputs, float *parked,
             const item *prompt_keys, const item *prompt_values, ptrdiff_t prompt_capacity, item *own_keys,
-            item *own_values, ptrdiff_t capacity, const Row *rows, const int64_t *bounds, ptrdiff_t groups,
-            const Shape *given, int threads) {
+            item *own_values, ptrdiff_t capacity, const Fed *fed, const int64_t *groups, ptrdiff_t group_count,
+            const int64_t *rows, ptrdiff_t row_count, const Shape *given, int threads) {
   const Shape shape = *given;
   const ptrdiff_t fold = shape.heads / shape.key_heads, width = shape.width;
 #pragma omp parallel num_threads(threads)
@@ -156,32 +156,36 @@ void decode(const item *queries, const item *keys, const item *values, item *out
     Tile tile;
     Running running;
 #pragma omp for schedule(dynamic)
-    for (ptrdiff_t task = 0; task < groups * shape.key_heads; task++) {
+    for (ptrdiff_t task = 0; task < group_count * shape.key_heads; task++) {
       const ptrdiff_t group = task / shape.key_heads, key_head = task % shape.key_heads;
-      const ptrdiff_t count = bounds[group + 1] - bounds[group];
-      const Row *members = rows + bounds[group];
-      const ptrdiff_t offset = (members->prompt_slot * shape.key_heads + key_head) * prompt_capacity * width;
+      const ptrdiff_t count = groups[group + 1] - groups[group];
+      const Fed *own = fed + groups[group];
+      const ptrdiff_t offset = (own->prompt_slot * shape.key_heads + key_head) * prompt_capacity * width;
+      const Run run = {prompt_keys + offset, prompt_values + offset, width, own->prompt_length, 0};
       for (ptrdiff_t first = 0; first < count * fold; first += QUERIES) {
-        cut_rows(&tile, members, count, first, key_head, queries, shape);
+        cut_fed(&tile, own, count, first, key_head, queries, shape);
         begin(&running, &tile, shape);
-        absorb(&running, &tile, (Run){prompt_keys + offset, prompt_values + offset, width, members->prompt_length, 0},
-               shape);
+        absorb(&running, &tile, run, shape);
         park(0, parked, &running, &tile, width);
       }
     }
 #pragma omp for schedule(dynamic)
-    for (ptrdiff_t task = 0; task < bounds[groups] * shape.key_heads; task++) {
-      const Row *row = rows + task / shape.key_heads;
-      const ptrdiff_t key_head = task % shape.key_heads, fresh = (row->number * shape.key_heads + key_head) * width;
-      const ptrdiff_t offset = (row->slot * shape.key_heads + key_head) * capacity * width;
-      memcpy(own_keys + offset + row->length * width, keys + fresh, width * sizeof(item));
-      memcpy(own_values + offset + row->length * width, values + fresh, width * sizeof(item));
-      for (ptrdiff_t first = 0; first < fold; first += QUERIES) {
-        cut_rows(&tile, row, 1, first, key_head, queries, shape);
+    for (ptrdiff_t task = 0; task < row_count * shape.key_heads; task++) {
+      const ptrdiff_t row = task / shape.key_heads, key_head = task % shape.key_heads;
+      const ptrdiff_t count = rows[row + 1] - rows[row];
+      const Fed *own = fed + rows[row];
+      const ptrdiff_t offset = (own->slot * shape.key_heads + key_head) * capacity * width;
+      for (const Fed *each = own; each < own + count; each++) {
+        const ptrdiff_t from = (each->number * shape.key_heads + key_head) * width, to = offset + each->length * width;
+        memcpy(own_keys + to, keys + from, width * sizeof(item));
+        memcpy(own_values + to, values + from, width * sizeof(item));
+      }
+      const Run run = {own_keys + offset, own_values + offset, width, own->length + count, own->prompt_length};
+      for (ptrdiff_t first = 0; first < count * fold; first += QUERIES) {
+        cut_fed(&tile, own, count, first, key_head, queries, shape);
         begin(&running, &tile, shape);
         park(1, parked, &running, &tile, width);
-        absorb(&running, &tile, (Run){own_keys + offset, own_values + offset, width, row->length + 1, row->prompt_length},
-               shape);
+        absorb(&running, &tile, run, shape);
         finish(outputs, &running, &tile, shape);
       }
     }

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
@@ -26,10 +26,11 @@ class Span(NamedTuple):
     """The span that it continues, or −1."""
 
 
-class Row(NamedTuple):
+class Fed(NamedTuple):
     number: int
     slot: int
     length: int
+    """Of its row, before it."""
     prompt_slot: int
     prompt_length: int
 
@@ -95,12 +96,12 @@ class _Attend(torch.autograd.Function):
 
 
 class Step:
-    """One new position for each row, which attends to its prompt's cache and to its own."""
+    """New positions of rows, which attend to their prompt's cache and to their own."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
-        rows = sorted(rows, key=lambda row: row.prompt_slot)
-        sizes = [len(list(members)) for _, members in groupby(rows, lambda row: row.prompt_slot)]
-        self._layout = torch.tensor(rows), torch.tensor([0, *accumulate(sizes)]), len(sizes)
+    def __init__(self, fed: Sequence[Fed]) -> None:
+        fed = sorted(fed, key=lambda own: (own.prompt_slot, own.number))
+        groups, rows = _bounds(own.prompt_slot for own in fed), _bounds(own.slot for own in fed)
+        self._layout = torch.tensor(fed), groups, len(groups) - 1, rows, len(rows) - 1
 
     def attend(
         self,
@@ -123,6 +124,11 @@ class Step:
             "decode", query, key, value, output, parked, *caches, *self._layout, _shape(query, key, scale, window)
         )
         return output
+
+
+def _bounds(keys: Iterable[int]) -> Tensor:
+    """Where each run of equal keys begins, and where the last ends."""
+    return torch.tensor([0, *accumulate(len(list(run)) for _, run in groupby(keys))])
 
 
 def _by_position(tensor: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_ssize_t, "f": ctypes.c_float}
 _SIGNATURES = {
     "attend": "pppppppnp",
     "attend_backward": "pppppppppppnnnp",
-    "decode": "pppppppnppnppnp",
+    "decode": "pppppppnppnppnpnp",
     "gate": "pppn",
     "gate_backward": "pppppn",
     "multiply": "ppppnnn",

@@ -1,10 +1,11 @@
-// y = x Wᵀ + bias in float32, for the few rows of x that decoding has.
+// y = x Wᵀ + bias in float32, with W packed beforehand.
 //
-// Such a product reads every weight from memory and does little with it. Libraries wait for a block of weights and
-// then compute; this kernel fetches the next panel while it computes with the current one.
+// With the few rows that decoding has, a product reads every weight from memory and does little with it. Libraries wait
+// for a block of weights and then compute; this kernel fetches the next panel while it computes with the current one.
 #include "vectors.h"
 
 #define MOST_ROWS (LANES == 16 ? 8 : 6)
+#define BLOCK_ROWS 144
 #define PANEL (2 * LANES)
 
 int lanes(void) { return LANES; }
@@ -39,11 +40,11 @@ INLINE void tile(const int rows, const float *x, const float *panel, const float
   case n: tile(n, x + first * depth, panel, own_bias, y + first * width + column, depth, width, ahead, stride); break;
 
 // x is [rows, depth], panels is [width / PANEL, depth, PANEL], and y is [rows, width].
-void multiply(const float *x, const float *panels, const float *bias, float *y, ptrdiff_t rows, ptrdiff_t depth,
-              ptrdiff_t width, int threads) {
+static void multiply_block(const float *x, const float *panels, const float *bias, float *y, ptrdiff_t rows,
+                           ptrdiff_t depth, ptrdiff_t width) {
   const ptrdiff_t tiles = (rows + MOST_ROWS - 1) / MOST_ROWS;
   const ptrdiff_t stride = (PANEL * sizeof(float) + tiles - 1) / tiles;  // Each tile fetches its share of a panel.
-#pragma omp parallel for schedule(static) num_threads(threads)
+#pragma omp for schedule(static) nowait
   for (ptrdiff_t column = 0; column < width; column += PANEL) {
     const float *panel = panels + column * depth, *own_bias = bias ? bias + column : NULL;
     for (ptrdiff_t t = 0; t < tiles; t++) {
@@ -56,5 +57,16 @@ void multiply(const float *x, const float *panels, const float *bias, float *y, 
 #endif
       }
     }
+  }
+}
+
+// Rows go in blocks that stay in cache while the panels pass.
+void multiply(const float *x, const float *panels, const float *bias, float *y, ptrdiff_t rows, ptrdiff_t depth,
+              ptrdiff_t width, int threads) {
+  const ptrdiff_t blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS;
+#pragma omp parallel num_threads(threads)
+  for (ptrdiff_t block = 0; block < blocks; block++) {
+    const ptrdiff_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
+    multiply_block(x + first * depth, panels, bias, y + first * width, count, depth, width);
   }
 }

@@ -1,4 +1,4 @@
-"""A float32 linear layer for the few rows that decoding has, by `products.c`."""
+"""A float32 linear layer whose weights are packed once, by `products.c`."""
 
 import torch
 from torch import Tensor

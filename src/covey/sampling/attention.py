@@ -36,17 +36,35 @@ class Prefill:
 
 
 class Extend:
-    """Rows read further positions. Those with one come first and run as a batch; longer runs follow one by one."""
+    """Rows read further positions. Those with one must come first.
+
+    Without the compiled kernel, those run as a batch, and longer runs follow one by one.
+    """
 
     def __init__(self, cache: SharedCache, rows: Sequence[CachedRow], counts: Sequence[int], device: torch.device):
-        self._cache, self._layer = cache, count()
+        self._cache, self._layer, self._device = cache, count(), device
+        self._rows, self._counts = rows, counts
         self._single = sum(number == 1 for number in counts)
-        self._step = _BestStep(cache, rows[: self._single], device) if self._single else None
         self._runs = list(zip(rows[self._single :], counts[self._single :], strict=True))
+
+    @cached_property
+    def _compiled(self) -> compiled.Step:
+        places = [
+            (row.slot, row.length + at, row.prompt.slot, row.prompt.length)
+            for row, number in zip(self._rows, self._counts, strict=True)
+            for at in range(number)
+        ]
+        return compiled.Step([compiled.Fed(number, *place) for number, place in enumerate(places)])
+
+    @cached_property
+    def _step(self) -> "_Step | None":
+        return _Step(self._cache, self._rows[: self._single], self._device) if self._single else None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         layer = next(self._layer)
         shared, own = self._cache.prompt_store.layers[layer], self._cache.row_store.layer(layer, key, value)
+        if (library := compiled.attention_library(query, key, value)) and shared[0].dtype == own[0].dtype == key.dtype:
+            return self._compiled.attend(library, (query, key, value), shared, own, scale, window)
         if self._step and not self._runs:
             return self._step.attend(query, key, value, shared, own, scale, window)
         outputs, start = [], self._single
@@ -81,36 +99,6 @@ class FixedExtend:
         layer = next(self._layer)
         shared, own = self._cache.prompt_store.layers[layer], self._cache.row_store.layer(layer, key, value)
         return self._step.attend(query, key, value, shared, own, scale, window)
-
-
-class _BestStep:
-    """The compiled kernel where it serves, and `_Step` elsewhere."""
-
-    def __init__(self, cache: SharedCache, rows: Sequence[CachedRow], device: torch.device) -> None:
-        self._cache, self._rows, self._device = cache, rows, device
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        shared: tuple[Tensor, Tensor],
-        own: tuple[Tensor, Tensor],
-        scale: float,
-        window: int | None,
-    ) -> Tensor:
-        if (library := compiled.attention_library(query, key, value)) and shared[0].dtype == own[0].dtype == key.dtype:
-            return self._compiled.attend(library, (query, key, value), shared, own, scale, window)
-        return self._portable.attend(query, key, value, shared, own, scale, window)
-
-    @cached_property
-    def _compiled(self) -> compiled.Step:
-        places = [(row.slot, row.length, row.prompt.slot, row.prompt.length) for row in self._rows]
-        return compiled.Step([compiled.Row(number, *place) for number, place in enumerate(places)])
-
-    @cached_property
-    def _portable(self) -> "_Step":
-        return _Step(self._cache, self._rows, self._device)
 
 
 class _Step:

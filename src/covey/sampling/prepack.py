@@ -19,7 +19,7 @@ _SMALLEST = 1 << 16
 """Weights with fewer elements gain less than a packed kernel's call costs."""
 _TYPICAL_ROWS = 32
 _MOST_ROWS = 256
-"""With more rows, as in a prompt, the stock product is the fastest."""
+"""With more rows, as in a prompt, the stock product is faster than oneDNN's packed one."""
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def prepacked(network: Network) -> Iterator[None]:
     try:
         for layer in [*network.decoder.modules(), network.stock.get_output_embeddings()]:
             if type(layer) is nn.Linear and "forward" not in vars(layer) and (product := _pack(layer)):
-                layer.forward = partial(_forward, product, layer.weight, layer.bias)  # type: ignore[method-assign]
+                layer.forward = product  # type: ignore[method-assign,assignment]
                 patched.append(layer)
         yield
     finally:
@@ -47,10 +47,12 @@ def _pack(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
     if weight.dtype == torch.float32 or (
         weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     ):
-        packed, bias = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), layer.bias
-        return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+        return partial(_by_onednn, torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), weight, layer.bias)
     return None
 
 
-def _forward(product: Callable[[Tensor], Tensor], weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return product(inputs) if inputs.numel() <= _MOST_ROWS * weight.shape[1] else linear(inputs, weight, bias)
+def _by_onednn(packed: Tensor, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    if inputs.numel() > _MOST_ROWS * weight.shape[1]:
+        return linear(inputs, weight, bias)
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    return outputs
