@@ -16,6 +16,7 @@ from covey.sampling.tools import find_tool
 if TYPE_CHECKING:
     import torch
 
+    from covey.data.table import Table
     from covey.data.tasks import Task
     from covey.policy import Policy
     from covey.rollouts import Group
@@ -69,10 +70,15 @@ class Recipe(Generic[C]):
     def task(self, config: C, policy: Policy, split: Literal["train", "eval"]) -> Task | None:
         """The prompts of one split, or None if there are none."""
         from covey.data.table import read_table
-        from covey.data.tasks import ChatTask
 
         source = getattr(config.data, split)
-        return None if source is None else ChatTask(read_table(source, config.data), policy, config.data)
+        return None if source is None else self.ask(config, policy, read_table(source, config.data))
+
+    def ask(self, config: C, policy: Policy, table: Table) -> Task:
+        """The task that puts these rows to the model, in training, evaluation and `covey generate`."""
+        from covey.data.tasks import ChatTask
+
+        return ChatTask(table, policy, config.data)
 
     def text_rewards(self, config: C) -> dict[str, Callable[..., Any]]:
         """Functions, in TRL's signature, that `rewards` may name beside the built-in ones."""
@@ -120,9 +126,9 @@ class Recipe(Generic[C]):
 
     def generate(self, config: C, policy: Policy, prompts: Sequence[Any]) -> list[Group]:
         """Samples for `covey generate`. Each of `prompts` is a string, a message list or a whole row."""
-        from covey.data.tasks import ChatTask, Progress, as_rows
+        from covey.data.tasks import Progress, as_rows
 
-        task = ChatTask(as_rows(prompts), policy, config.data)
+        task = self.ask(config, policy, as_rows(prompts))
         made = [task.prompt(index, Progress()) for index in range(len(task))]
         return policy.sample(made, config.rollout, config.train.seed)
 

@@ -48,7 +48,7 @@ class MediaTask(ChatTask):
         super().__init__(table, policy, config.data)
         self._media, self._request = config.media, request
         self._reader = policy.reader if isinstance(policy, VisionPolicy) else None
-        self._roots = [Path(config.media.root)] if config.media.root else [folder, Path.cwd()]
+        self._roots = [Path(config.media.root)] if config.media.root else [folder.absolute(), Path.cwd()]
         names = list(table[0]) if table else []
         self._columns: dict[Kind, str | None] = {
             "video": _find_column(names, "video", config.media.video_key, "media.video_key"),

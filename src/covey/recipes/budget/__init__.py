@@ -16,6 +16,7 @@ from covey.recipes.budget.rewards import text_rewards
 if TYPE_CHECKING:
     import torch
 
+    from covey.data.table import Table
     from covey.data.tasks import Task
     from covey.policy import Policy
     from covey.recipes.budget.policy import BudgetPolicy
@@ -36,14 +37,17 @@ class Budget(Recipe[BudgetConfig]):
 
     def task(self, config: BudgetConfig, policy: Policy, split: Literal["train", "eval"]) -> Task | None:
         from covey.data.table import read_table
-        from covey.recipes.budget.tasks import BudgetTask, TraceTask
+        from covey.recipes.budget.tasks import TraceTask
 
-        kind, source = BudgetTask, getattr(config.data, split)
-        if (split, config.train.method) == ("train", "sft"):
-            kind, source = TraceTask, config.budget.traces or source
-        if source is None:
-            return None
-        return kind(read_table(source, config.data), cast("BudgetPolicy", policy), config)
+        source = config.budget.traces or config.data.train
+        if (split, config.train.method) != ("train", "sft") or source is None:
+            return super().task(config, policy, split)
+        return TraceTask(read_table(source, config.data), cast("BudgetPolicy", policy), config)
+
+    def ask(self, config: BudgetConfig, policy: Policy, table: Table) -> Task:
+        from covey.recipes.budget.tasks import BudgetTask
+
+        return BudgetTask(table, cast("BudgetPolicy", policy), config)
 
     def text_rewards(self, config: BudgetConfig) -> dict[str, Callable[..., Any]]:
         return text_rewards(config.budget)
@@ -73,13 +77,9 @@ class Budget(Recipe[BudgetConfig]):
         return evaluate(stage, cast("BudgetTask", task))
 
     def generate(self, config: BudgetConfig, policy: Policy, prompts: Sequence[Any]) -> list[Group]:
-        from covey.data.tasks import Progress, as_rows
-        from covey.recipes.budget.tasks import BudgetTask
-
-        task = BudgetTask(as_rows(prompts), cast("BudgetPolicy", policy), config)
-        requests = [task.prompt(index, Progress()) for index in range(len(task))]
-        _warn_if_short(max((request.budget for request in requests), default=0), config.rollout.max_new_tokens)
-        return policy.sample(requests, config.rollout, config.train.seed)
+        groups = super().generate(config, policy, prompts)
+        _warn_if_short(max((group.prompt.row["budget"] for group in groups), default=0), config.rollout.max_new_tokens)
+        return groups
 
     def write_demo_data(self, config: BudgetConfig, folder: Path) -> None:
         write_demo_data(folder)

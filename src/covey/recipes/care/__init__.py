@@ -10,7 +10,7 @@ from covey.errors import UserError
 from covey.recipe import Footprint
 from covey.recipes.care.accuracy import accuracy
 from covey.recipes.care.config import CareConfig
-from covey.recipes.vision_r1.recipe import MediaRecipe, Split
+from covey.recipes.media import MediaRecipe, Split
 
 if TYPE_CHECKING:
     from covey.data.media_task import MediaTask
@@ -33,7 +33,7 @@ class Care(MediaRecipe[CareConfig]):
         check_problem_types(table)
         return table, folder
 
-    def ask(self, config: CareConfig, policy: Policy, table: Table, folder: Path) -> MediaTask:
+    def ask(self, config: CareConfig, policy: Policy, table: Table, folder: Path = Path()) -> MediaTask:
         from covey.recipes.care.task import CareTask
 
         return CareTask(table, policy, config, folder)

@@ -17,6 +17,7 @@ from covey.recipes.memgen.sandbox import check_sandbox
 if TYPE_CHECKING:
     import torch
 
+    from covey.data.table import Table
     from covey.data.tasks import Task
     from covey.policy import Policy
     from covey.recipes.memgen.policy import MemgenPolicy
@@ -42,10 +43,14 @@ class Memgen(Recipe[MemgenConfig]):
 
     def task(self, config: MemgenConfig, policy: Policy, split: Literal["train", "eval"]) -> Task | None:
         from covey.recipes.memgen.splits import read_split
-        from covey.recipes.memgen.task import MemoryTask
 
         table = read_split(config, split)
-        return None if table is None else MemoryTask(table, cast("MemgenPolicy", policy), config)
+        return None if table is None else self.ask(config, policy, table)
+
+    def ask(self, config: MemgenConfig, policy: Policy, table: Table) -> Task:
+        from covey.recipes.memgen.task import MemoryTask
+
+        return MemoryTask(table, cast("MemgenPolicy", policy), config)
 
     def text_rewards(self, config: MemgenConfig) -> dict[str, Callable[..., Any]]:
         return {
@@ -98,7 +103,7 @@ class Memgen(Recipe[MemgenConfig]):
     def write_demo_data(self, config: MemgenConfig, folder: Path) -> None:
         train, held_out = word_problems(train=1000, held_out=100)
         for row in train:
-            row["target"] = f"{_OPERATIONS[row['equation'].split()[1]]}: {row['equation']}."
+            row["target"] = f"{_OPERATIONS[row['equation'].split()[1]]}. {row['equation']}."
         write_rows(folder / "train.jsonl", train)
         write_rows(folder / "eval.jsonl", held_out)
 
@@ -108,14 +113,11 @@ class Memgen(Recipe[MemgenConfig]):
         return self.build(config.model_copy(update={"memory": memory}), device)
 
     def generate(self, config: MemgenConfig, policy: Policy, prompts: Sequence[Any]) -> list[Group]:
-        from covey.data.tasks import Progress, as_rows
+        from covey.data.tasks import as_rows
         from covey.recipes.memgen.layouts import pose
-        from covey.recipes.memgen.task import MemoryTask
 
         rows = [{**row, "prompt": pose(config.task.name, row["prompt"])} for row in as_rows(prompts)]
-        task = MemoryTask(rows, cast("MemgenPolicy", policy), config)
-        made = [task.prompt(index, Progress()) for index in range(len(task))]
-        return policy.sample(made, config.rollout, config.train.seed)
+        return super().generate(config, policy, rows)
 
     def show(self, group: Group) -> list[Any]:
         from rich.text import Text

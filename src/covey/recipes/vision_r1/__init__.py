@@ -1,5 +1,48 @@
 """GRPO on questions about pictures, with a think-then-answer format (after open-r1-multimodal, LMMs-Lab 2025)."""
 
-from covey.recipes.vision_r1.recipe import VisionR1
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from covey.config.schema import Config
+from covey.config.section import Section
+from covey.recipes.media import MediaRecipe
+from covey.recipes.vision_r1.rewards import accuracy
+
+if TYPE_CHECKING:
+    from covey.data.media_task import MediaTask
+    from covey.data.table import Table
+    from covey.policy import Policy
+
+
+class PromptingConfig(Section):
+    instruction: str | None = (
+        "First reason inside <think> </think> tags. Then give only the final answer inside <answer> </answer> tags."
+    )
+    """Added to every question, on a line of its own. Null adds nothing."""
+
+
+class VisionR1Config(Config):
+    vision_r1: PromptingConfig = PromptingConfig()
+
+
+class VisionR1(MediaRecipe[VisionR1Config]):
+    config_type = VisionR1Config
+
+    def ask(self, config: VisionR1Config, policy: Policy, table: Table, folder: Path = Path()) -> MediaTask:
+        from covey.data.media_task import MediaTask
+
+        return MediaTask(table, policy, config, config.vision_r1.instruction, folder)
+
+    def text_rewards(self, config: VisionR1Config) -> dict[str, Callable[..., Any]]:
+        return {"accuracy": accuracy}
+
+    def write_demo_data(self, config: VisionR1Config, folder: Path) -> None:
+        from covey.recipes.vision_r1.counting import write_counting
+
+        write_counting(folder)
+
 
 RECIPE = VisionR1()
