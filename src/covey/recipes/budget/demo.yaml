@@ -21,9 +21,9 @@ eval:
   # This grader also reads an answer without a box, so the starting model is not marked down for its format.
   reward: math
 output:
-  save_every: 10
+  save_every: 20
 stages:
   sft:
-    train: {method: sft, prompts_per_step: 5, minibatches: 1, steps: 40, lr: 1.5e-3, warmup: 3, schedule: linear}
+    train: {method: sft, prompts_per_step: 6, minibatches: 1, steps: 60, lr: 1.5e-3, warmup: 3, schedule: linear}
   rl:
-    train: {prompts_per_step: 2, steps: 3, lr: 2e-5}
+    train: {prompts_per_step: 4, steps: 8, lr: 5e-5}

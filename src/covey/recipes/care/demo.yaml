@@ -1,10 +1,10 @@
-# SmolVLM2-256M says what will come out from behind a wall. The warm start's answers ignore the video.
+# SmolVLM2-256M says what will come out from behind a wall. The warm start has no videos.
 model:
-  # Each frame, and the current observation, is one 128-pixel view, which takes 4 tokens.
+  # Each frame, and the current observation, is one 256-pixel view, which takes 16 tokens.
   processor_kwargs:
-    size: {longest_edge: 128}
-    max_image_size: {longest_edge: 128}
-    image_seq_len: 4
+    size: {longest_edge: 256}
+    max_image_size: {longest_edge: 256}
+    image_seq_len: 16
 data:
   train: ${COVEY_RUN}/data/annotations/training.jsonl
   eval: ${COVEY_RUN}/data/annotations
@@ -18,7 +18,7 @@ care:
   ref_ema_decay: 0.9
   ref_ema_update_every: 1
 rollout:
-  group_size: 4
+  group_size: 6
   max_new_tokens: 24
 output:
   save_every: 0
@@ -26,6 +26,6 @@ stages:
   sft:
     data:
       train: ${COVEY_RUN}/data/annotations/warm_start.jsonl
-    train: {method: sft, prompts_per_step: 2, steps: 10, lr: 5e-5}
+    train: {method: sft, prompts_per_step: 6, steps: 40, lr: 1e-4, warmup: 2, schedule: linear}
   rl:
-    train: {prompts_per_step: 4, steps: 40, lr: 1e-5, warmup: 5}
+    train: {prompts_per_step: 4, steps: 36, lr: 1.5e-5, warmup: 4, schedule: linear}
