@@ -35,6 +35,12 @@ _PASTED = {
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        """The scanner's time grows with the square of the open brackets, so they are limited as it goes."""
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)
+
 
 class _Dumper(yaml.SafeDumper):
     """Quotes any string that either set of rules would read as something else."""

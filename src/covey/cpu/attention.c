@@ -92,8 +92,8 @@ static void differentiate(Backward *own, const Tile *tile, Run run, float *by_ke
   }
 }
 
-// `by_keys` and `by_values` are zeros of [parts, key heads, positions, width]. Each part takes every `parts`-th tile, so
-// no two threads add to one place, and the sums do not depend on timing.
+// `by_keys` and `by_values` are zeros of [parts, key heads, positions, width]. Each part takes every `parts`-th tile,
+// so no two threads add to one place, and the sums do not depend on timing.
 void attend_backward(const item *queries, const item *keys, const item *values, const item *outputs, const float *lse,
                      const item *by_outputs, item *by_queries, float *by_keys, float *by_values, const Span *spans,
                      const Piece *pieces, ptrdiff_t count, ptrdiff_t parts, ptrdiff_t positions, const Shape *given,

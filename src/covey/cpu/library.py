@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _FOLDER = Path(__file__).parent
 _FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
 _VARIANTS = {torch.float32: [], torch.bfloat16: ["-DNARROW"]}
-_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_ssize_t, "f": ctypes.c_float}
+_TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "n": ctypes.c_ssize_t, "f": ctypes.c_float}
 _SIGNATURES = {
     "attend": "pppppppnp",
     "attend_backward": "pppppppppppnnnp",

@@ -57,10 +57,12 @@ INLINE void patch(const int rows, const int vectors, int add, float *c, ptrdiff_
     VECTOR(c + i / vectors * c_row + i % vectors * LANES) = sums[i / vectors][i % vectors];
 }
 
-#define PATCHES(n)                                                                                                 \
-  case n:                                                                                                          \
-    for (; row + 4 <= rows; row += 4) patch(4, n, add, c + row * c_row, c_row, a + row * a_row, a_row, a_step, b, b_row, steps); \
-    for (; row < rows; row++) patch(1, n, add, c + row * c_row, c_row, a + row * a_row, a_row, a_step, b, b_row, steps); \
+#define PATCHES(n)                                                                                     \
+  case n:                                                                                              \
+    for (; row + 4 <= rows; row += 4)                                                                  \
+      patch(4, n, add, c + row * c_row, c_row, a + row * a_row, a_row, a_step, b, b_row, steps);       \
+    for (; row < rows; row++)                                                                          \
+      patch(1, n, add, c + row * c_row, c_row, a + row * a_row, a_row, a_step, b, b_row, steps);       \
     break;
 
 // C = A B, or with `add`, C += A B. A is [rows, steps] with any strides; a row of B or C is `vectors` vectors.
