@@ -12,6 +12,7 @@ from covey.config.load import load_config
 from covey.data.tasks import Progress
 from covey.model.distribution import Distribution
 from covey.model.pack import Pack
+from covey.objective.advantages import estimate
 from covey.recipes.memgen.sparsity import Sparsity, usual_rate
 from covey.rewards.base import apply_rewards
 from covey.rewards.overlong import Overlong
@@ -197,3 +198,11 @@ def test_the_sparsity_penalty_by_hand():
     group, task = Group(Prompt("0", [1]), rollouts), Given(1, 1)
     apply_rewards([task, Sparsity(0.1, [task], World(tiny.CPU))], [group])
     assert group.totals == pytest.approx([1 - 0.18, 1, -0.45, -0.09, None])
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, 0.01), ("standardised", 0.7)])
+def test_a_small_penalty_stays_small_where_task_rewards_are_equal(memgen_run, chosen, expected):
+    settings = {"memory.trains": "trigger", "objective.advantage": chosen}
+    objective = tiny.make_trainer(memgen_run, settings, recipe="memgen").parts.objective
+
+    assert estimate([0.0, -0.02], objective.advantage) == pytest.approx([expected, -expected], rel=0.01)

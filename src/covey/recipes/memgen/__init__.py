@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -61,11 +62,15 @@ class Memgen(Recipe[MemgenConfig]):
         }
 
     def assemble(self, stage: Stage[MemgenConfig]) -> Parts:
+        from covey.objective.advantages import centred
         from covey.recipes.memgen.sparsity import CountInsertions, Sparsity
 
         parts, memory = super().assemble(stage), stage.config.memory
         if memory.trains == "trigger" and memory.sparsity:
             parts.rewards.append(Sparsity(memory.sparsity, list(parts.rewards), stage.world))
+            if stage.config.objective.advantage is None:
+                # Standardising would blow the penalty up to full strength wherever task rewards are equal.
+                parts.objective = replace(parts.objective, advantage=centred)
         parts.hooks.append(CountInsertions())
         return parts
 

@@ -19,8 +19,8 @@ stages:
   sft:
     train: {method: sft, steps: 60, lr: 1e-3, schedule: linear, betas: [0.9, 0.95]}
   grpo:
-    train: {steps: 8, prompts_per_step: 4, lr: 5e-5, schedule: constant}
+    train: {steps: 6, prompts_per_step: 6, lr: 5e-6, schedule: constant}
   trigger:
     memory: {trains: trigger}
     objective: {name: grpo}
-    train: {steps: 8, prompts_per_step: 4, lr: 1e-3, schedule: constant}
+    train: {steps: 10, prompts_per_step: 4, lr: 3e-4, schedule: constant}

@@ -14,7 +14,7 @@ USE_NATIVE = "Set vllm.enabled=false to use the native sampler."
 def check_vllm(recipe: Recipe[Any], config: Config) -> None:
     if not config.vllm.enabled:
         return
-    if reason := getattr(recipe, "needs_native_sampler", None):
+    if reason := recipe.needs_native_sampler:
         raise UserError(f"vllm.enabled: vLLM cannot sample for {config.recipe}, which {reason}. {USE_NATIVE}")
     logprobs_mode(config)
     ranks = int(os.environ.get("WORLD_SIZE", config.parallel.processes * config.parallel.nodes))
