@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests import tiny
+from tests.rewards.stalling import grade_or_stall
 
 ROWS = [
     {"completion": "So 1,200 in all.", "answer": 1200},
@@ -26,8 +27,9 @@ def test_each_row_gets_a_line(cli, tmp_path, encoding):
     assert "1 correct, 1 wrong, 1 without a final answer, 1 without a gold answer" in err
 
 
-def test_a_row_that_overruns_fails_alone(cli, tmp_path):
-    endless = {"completion": r"\boxed{\prod_{k=1}^{10^{7}} (x + \sin k)}", "answer": "1"}
+def test_a_row_that_overruns_fails_alone(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("covey.rewards.maths.grade_row", grade_or_stall)
+    endless = {"completion": "stall", "answer": "1"}
 
     status, out, _ = cli("grade", tiny.write_jsonl(tmp_path / "rows.jsonl", [endless, ROWS[0]]), "--timeout", "1")
 
