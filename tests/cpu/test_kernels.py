@@ -9,6 +9,7 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP, Qwen2RMSNorm
 
 from covey.cpu.attention import attention_library
 from covey.cpu.layers import fuse
+from covey.cpu.library import library_for
 from covey.cpu.products import PackedLinear, can_pack
 from covey.model.attention import PackAttention
 from covey.model.distribution import Distribution
@@ -152,8 +153,12 @@ def test_nan_is_not_lost(dtype):
 
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_packed_layer_equals_a_linear_one_for_any_number_of_rows(dtype, biased):
-    weight, bias = torch.randn(96, 37), torch.randn(96) if biased else None
-    assert can_pack(weight.to(dtype)) == (dtype == torch.float32)
-    for rows in [*range(20), 144, 145, 433] if dtype == torch.float32 else []:
-        inputs = torch.randn(1, 37, rows).mT
-        torch.testing.assert_close(PackedLinear(weight, bias)(inputs), linear(inputs, weight, bias), atol=1e-5, rtol=0)
+    weight, bias = torch.randn(96, 38).to(dtype), torch.randn(96).to(dtype) if biased else None
+    paired = library_for(weight).pair == 2
+    assert can_pack(weight) == (dtype == torch.float32 or paired)
+    assert can_pack(weight[:, 1:]) == (dtype == torch.float32)
+    for rows in [*range(20), 144, 145, 433] if can_pack(weight) else []:
+        inputs = torch.randn(1, 38, rows).mT.to(dtype)
+        exact = linear(inputs.double(), weight.double(), bias.double() if biased else None)
+        outputs = PackedLinear(weight, bias)(inputs)
+        torch.testing.assert_close(outputs.double(), exact, atol=1e-5, rtol=2**-8 if paired else 0)

@@ -19,7 +19,7 @@ static void cut(Tile *tile, Span span, ptrdiff_t first, ptrdiff_t key_head, cons
   tile->count = LEAST(QUERIES, (span.stop - span.start) * fold - first);
   for (int q = 0; q < tile->count; q++) {
     tile->at[q] = (span.start + (first + q) / fold) * shape.heads + key_head * fold + (first + q) % fold;
-    tile->depth[q] = span.depth + (first + q) / fold;
+    tile->depth[q] = span.depth + (shape.causal ? (first + q) / fold : span.stop - span.start - 1);
   }
   fill(tile, queries, shape);
 }
@@ -43,26 +43,27 @@ void attend(const item *queries, const item *keys, const item *values, item *out
       for (ptrdiff_t span = pieces[piece].span; span >= 0; span = spans[span].parent)
         absorb(&running, &tile, run_of(spans[span], key_head, keys, values, shape), shape);
       finish(outputs, &running, &tile, shape);
-      for (int q = 0; q < tile.count; q++) lse[tile.at[q]] = running.most[q] + logf(running.sum[q]);
+      for (int q = 0; q < tile.count; q++) lse[tile.at[q]] = running.most[q] * shape.scale + logf(running.sum[q]);
     }
 }
 
 // What the backward pass holds for a tile, beside the tile. `mean` is each query's output times that output's gradient.
 typedef struct {
-  float lse[QUERIES], mean[QUERIES], queries[QUERIES * WIDEST], by_outputs[QUERIES * WIDEST];
+  float lse[QUERIES], mean[QUERIES];
   Columns by_output_columns, by_queries;
+  float queries[QUERIES * WIDEST / PAIR], by_outputs[QUERIES * WIDEST / PAIR];
 } Backward;
 
 static void prepare(Backward *own, const Tile *tile, const item *queries, const item *outputs, const item *by_outputs,
                     const float *lse, Shape shape) {
   const ptrdiff_t width = shape.width;
-  gather(own->by_output_columns, tile, by_outputs, width, 1);
+  gather(own->by_output_columns, tile, by_outputs, width);
+  across(own->queries, queries, width, tile->at, tile->count, width);
+  across(own->by_outputs, by_outputs, width, tile->at, tile->count, width);
   memset(own->by_queries, 0, width * sizeof *own->by_queries);
   for (int q = tile->count; q < QUERIES; q++) own->lse[q] = own->mean[q] = 0;
   for (int q = 0; q < tile->count; q++) {
     const ptrdiff_t row = tile->at[q] * width;
-    widen(own->queries + q * width, queries + row, width, shape.scale);
-    widen(own->by_outputs + q * width, by_outputs + row, width, 1);
     vector sum = spread(0);
     for (ptrdiff_t d = 0; d < width; d += LANES) sum += load(outputs + row + d) * load(by_outputs + row + d);
     own->mean[q] = total(sum);
@@ -70,25 +71,32 @@ static void prepare(Backward *own, const Tile *tile, const item *queries, const 
   }
 }
 
-// With P the weights and S the scores: ∂V = Pᵀ ∂O, ∂S = P ∘ (∂O Vᵀ − mean), ∂K = ∂Sᵀ Q and ∂Q = ∂S K.
+// With P the weights and S = Q Kᵀ: ∂V = Pᵀ ∂O, ∂S = scale · P ∘ (∂O Vᵀ − mean), ∂K = ∂Sᵀ Q and ∂Q = ∂S K.
 static void differentiate(Backward *own, const Tile *tile, Run run, float *by_keys, float *by_values, Shape shape) {
-  const ptrdiff_t width = shape.width;
-  Block block;
-  float by_scores[KEYS][QUERIES];
-  for (ptrdiff_t first = 0, count; (count = score(&block, tile, run, &first, shape)); first += count) {
-    product(0, *by_scores, QUERIES, block.values, width, 1, *own->by_output_columns, QUERIES, count, width,
-            tile->vectors);
-    for (ptrdiff_t k = 0; k < count; k++)
-      for (int q = 0; q < tile->vectors * LANES; q += LANES) {
-        const vector weight = exponential(VECTOR(block.scores[k] + q) - VECTOR(own->lse + q));
-        VECTOR(block.scores[k] + q) = weight;
-        VECTOR(by_scores[k] + q) = weight * (VECTOR(by_scores[k] + q) - VECTOR(own->mean + q));
+  const ptrdiff_t width = shape.width, steps = operands(tile->count);
+  Scores scores, by_scores, by_scores_across;
+  for (ptrdiff_t first = 0, count; (count = score(scores, tile, run, &first, shape)); first += count) {
+    const ptrdiff_t offset = first * run.stride;
+    meet(by_scores, run.values + offset, run.stride, count, *own->by_output_columns, tile->vectors, width, 0);
+    for (int q = 0; q < tile->vectors * LANES; q += LANES) {
+      const vector lse = VECTOR(own->lse + q), mean = VECTOR(own->mean + q);
+      for (ptrdiff_t k = 0; k < count; k += PAIR) {
+        vector by_score[PAIR];
+#pragma GCC unroll 2
+        for (int i = 0; i < PAIR; i++) {
+          const vector weight = exponential(VECTOR(scores[k + i] + q) * shape.scale - lse);
+          by_score[i] = weight * shape.scale * (VECTOR(by_scores[k + i] + q) - mean);
+          put(scores[k + i], q, weight);
+          put(by_scores[k + i], q, by_score[i]);
+        }
+        VECTOR(by_scores_across[k / PAIR] + q) = join(by_score);
       }
-    product(1, by_values + first * width, width, *block.scores, QUERIES, 1, own->by_outputs, width, count, tile->count,
+    }
+    product(1, by_values + first * width, width, *scores, QUERIES, 1, own->by_outputs, width, count, steps,
             width / LANES);
-    product(1, by_keys + first * width, width, *by_scores, QUERIES, 1, own->queries, width, count, tile->count,
+    product(1, by_keys + first * width, width, *by_scores, QUERIES, 1, own->queries, width, count, steps,
             width / LANES);
-    product(1, *own->by_queries, QUERIES, block.keys, 1, width, *by_scores, QUERIES, width, count, tile->vectors);
+    blend(own->by_queries, run.keys + offset, run.stride, count, *by_scores_across, tile->vectors, width);
   }
 }
 
@@ -112,7 +120,7 @@ void attend_backward(const item *queries, const item *keys, const item *values, 
         differentiate(&own, &tile, run, by_keys + offset, by_values + offset, shape);
       }
       for (int q = 0; q < tile.count; q++)
-        scatter(by_queries + tile.at[q] * shape.width, own.by_queries, q, shape.width, shape.scale);
+        scatter(by_queries + tile.at[q] * shape.width, own.by_queries, q, shape.width, 1);
     }
 }
 

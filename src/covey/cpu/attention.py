@@ -37,7 +37,7 @@ class Fed(NamedTuple):
 
 class _Shape(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_ssize_t) for name in ("heads", "key_heads", "width", "window")),
+        *((name, ctypes.c_ssize_t) for name in ("heads", "key_heads", "width", "window", "causal")),
         ("scale", ctypes.c_float),
     )
 
@@ -49,10 +49,10 @@ def attention_library(query: Tensor, key: Tensor, value: Tensor) -> Library | No
 
 
 class Tree:
-    """A pack, whose positions attend causally within their span and to all of its ancestors."""
+    """A pack, whose positions attend within their span and to all of its ancestors."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
-        self._spans = spans
+    def __init__(self, spans: Sequence[Span], causal: bool = True) -> None:
+        self._spans, self._causal = spans, causal
         self.spans = torch.tensor(spans, dtype=torch.int64)
         self._pieces: dict[int, Tensor] = {}
 
@@ -64,7 +64,8 @@ class Tree:
             pieces = [(number, first) for number, size in enumerate(sizes) for first in range(0, size, _QUERIES)]
             self._pieces[fold] = torch.tensor(pieces, dtype=torch.int64)
         layout = self.spans, self._pieces[fold], len(self._pieces[fold])
-        output: Tensor = _Attend.apply(query, key, value, library, layout, _shape(query, key, scale, window))
+        shape = _shape(query, key, scale, window, self._causal)
+        output: Tensor = _Attend.apply(query, key, value, library, layout, shape)
         return output[None]
 
 
@@ -135,8 +136,8 @@ def _by_position(tensor: Tensor) -> Tensor:
     return tensor.squeeze(0).transpose(0, 1).contiguous()
 
 
-def _shape(query: Tensor, key: Tensor, scale: float, window: int | None) -> Any:
-    return _pointer(query.shape[1], *key.shape[1:], min(window or _NO_WINDOW, _NO_WINDOW), scale)
+def _shape(query: Tensor, key: Tensor, scale: float, window: int | None, causal: bool = True) -> Any:
+    return _pointer(query.shape[1], *key.shape[1:], min(window or _NO_WINDOW, _NO_WINDOW), causal, scale)
 
 
 @cache

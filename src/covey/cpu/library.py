@@ -29,6 +29,7 @@ _SIGNATURES = {
     "multiply": "ppppnnn",
     "norm": "pppnnf",
     "norm_backward": "pppppnnf",
+    "pack": "ppnn",
     "softmax": "pppnnf",
     "softmax_backward": "ppppnnf",
 }
@@ -42,6 +43,8 @@ class Library:
         loaded = ctypes.CDLL(str(binary))
         self.lanes: int = loaded.lanes()
         """Float32 values in a vector. Most widths must be a multiple of it."""
+        self.pair: int = loaded.pair()
+        """Values that a lane multiplies at once: 2 where the kernels multiply in bfloat16, and otherwise 1."""
         self._kernels = {name: loaded[name] for name in _SIGNATURES}
         for name, kernel in self._kernels.items():
             kernel.argtypes, kernel.restype = [*map(_TYPES.__getitem__, _SIGNATURES[name]), ctypes.c_int], None

@@ -54,13 +54,23 @@ typedef uint16_t item;
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
 
-INLINE vector load(const item *from) { return (vector)(__builtin_convertvector(*(const halves *)from, words) << 16); }
+#if defined(__AVX512BF16__) && LANES == 16
+#define NATIVE_NARROW
+#include <immintrin.h>
+
+INLINE words extend(const item *from) { return (words)_mm512_cvtepu16_epi32((__m256i) * (const halves *)from); }
+INLINE void store(item *to, vector x) { *(halves *)to = (halves)_mm512_cvtneps_pbh(x); }
+#else
+INLINE words extend(const item *from) { return __builtin_convertvector(*(const halves *)from, words); }
 
 // Rounds to the nearest, and ties to even.
 INLINE void store(item *to, vector x) {
   const words bits = (words)choose(x == x, x, spread(NAN));
   *(halves *)to = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);
 }
+#endif
+
+INLINE vector load(const item *from) { return (vector)(extend(from) << 16); }
 #else
 typedef float item;
 

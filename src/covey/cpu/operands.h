@@ -1,0 +1,59 @@
+// What a lane of the multiplier takes: one float32, or where that is faster, a PAIR of bfloat16 in a float's bits.
+//
+// The two values of a pair are neighbours along the axis that a product sums over. Sums are always float32.
+#pragma once
+#include "vectors.h"
+
+// AMD's CPUs, which alone have SSE4a, multiply pairs at twice their float32 rate. Intel's reach such rates only by AMX.
+#ifndef PAIR
+#if defined(NATIVE_NARROW) && defined(__SSE4A__)
+#define PAIR 2
+#else
+#define PAIR 1
+#endif
+#endif
+
+#if PAIR == 1
+INLINE vector multiply_add(vector sum, const float *a, vector b) { return sum + *a * b; }
+INLINE vector join(const vector x[PAIR]) { return x[0]; }
+INLINE vector interleave(const item *const rows[PAIR], ptrdiff_t at) { return load(rows[0] + at); }
+INLINE void put(float *row, ptrdiff_t at, vector x) { VECTOR(row + at) = x; }
+#else
+// An operand in each lane, from PAIR rows of a tensor.
+INLINE vector interleave(const item *const rows[PAIR], ptrdiff_t at) {
+  return (vector)(extend(rows[0] + at) | extend(rows[1] + at) << 16);
+}
+
+// Values from number `at` on, into a row of operands.
+INLINE void put(float *row, ptrdiff_t at, vector x) { store((item *)row + at, x); }
+
+#ifdef NATIVE_NARROW
+INLINE vector multiply_add(vector sum, const float *a, vector b) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(*a), (__m512bh)b);
+}
+
+// An operand in each lane, from PAIR vectors.
+INLINE vector join(const vector x[PAIR]) {
+  const words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, order = lane | (lane + 16) << 16;
+  return (vector)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(x[1], x[0]));
+}
+#else
+// The same in plain arithmetic, so that any CPU can test the paired layouts.
+INLINE vector multiply_add(vector sum, const float *a, vector b) {
+  const words ours = *(const uint32_t *)a + (words){0}, theirs = (words)b;
+  return sum + (vector)(ours << 16) * (vector)(theirs << 16) + (vector)(ours >> 16 << 16) * (vector)(theirs >> 16 << 16);
+}
+
+INLINE vector join(const vector x[PAIR]) {
+  item rows[PAIR][LANES];
+  for (int i = 0; i < PAIR; i++) store(rows[i], x[i]);
+  return interleave((const item *[]){rows[0], rows[1]}, 0);
+}
+#endif
+#endif
+
+// Whether a tensor's memory can be read as operands.
+#define DIRECT (sizeof(item) * PAIR == sizeof(float))
+
+// How many operands hold `count` values.
+INLINE ptrdiff_t operands(ptrdiff_t count) { return (count + PAIR - 1) / PAIR; }
