@@ -20,7 +20,7 @@ from covey.sampling.attention import Extend
 from covey.sampling.cache import SharedCache, Store
 from tests import tiny
 
-HEADS = [(9, 3, 64), (4, 4, 16), (50, 1, 48), (2, 1, 256)]
+HEADS = [(9, 3, 64), (4, 4, 16), (4, 2, 128), (50, 1, 48), (2, 1, 256)]
 
 
 def assert_near(ours, exact, dtype):

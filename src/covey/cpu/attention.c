@@ -1,4 +1,4 @@
-// Shared-prompt attention: over a pack in both directions, and for one step of decoding.
+// Shared-prompt attention over a pack, in both directions.
 //
 // Queries are [positions, heads, width], and keys and values [positions, key heads, width]. The query heads that share
 // a key head go into the same tiles.
@@ -42,8 +42,10 @@ void attend(const item *queries, const item *keys, const item *values, item *out
       begin(&running, &tile, shape);
       for (ptrdiff_t span = pieces[piece].span; span >= 0; span = spans[span].parent)
         absorb(&running, &tile, run_of(spans[span], key_head, keys, values, shape), shape);
-      finish(outputs, &running, &tile, shape);
-      for (int q = 0; q < tile.count; q++) lse[tile.at[q]] = running.most[q] * shape.scale + logf(running.sum[q]);
+      for (int q = 0; q < tile.count; q++) {
+        scatter(outputs + tile.at[q] * shape.width, running.values, q, shape.width, 1 / running.sum[q]);
+        lse[tile.at[q]] = running.most[q] * shape.scale + logf(running.sum[q]);
+      }
     }
 }
 
@@ -122,80 +124,4 @@ void attend_backward(const item *queries, const item *keys, const item *values, 
       for (int q = 0; q < tile.count; q++)
         scatter(by_queries + tile.at[q] * shape.width, own.by_queries, q, shape.width, 1);
     }
-}
-
-// A position that is fed: its place among the queries, its row's slot and the row's length before it, and its prompt's.
-typedef struct {
-  int64_t number, slot, length, prompt_slot, prompt_length;
-} Fed;
-
-static void cut_fed(Tile *tile, const Fed *fed, ptrdiff_t count, ptrdiff_t first, ptrdiff_t key_head,
-                    const item *queries, Shape shape) {
-  const ptrdiff_t fold = shape.heads / shape.key_heads;
-  tile->count = LEAST(QUERIES, count * fold - first);
-  for (int q = 0; q < tile->count; q++) {
-    const Fed own = fed[(first + q) / fold];
-    tile->at[q] = own.number * shape.heads + key_head * fold + (first + q) % fold;
-    tile->depth[q] = own.prompt_length + own.length;
-  }
-  fill(tile, queries, shape);
-}
-
-// Moves each query's softmax so far to or from its `width + 2` floats in `parked`.
-static void park(int resume, float *parked, Running *running, const Tile *tile, ptrdiff_t width) {
-  for (int q = 0; q < tile->count; q++)
-    for (ptrdiff_t d = 0; d < width + 2; d++) {
-      float *there = parked + tile->at[q] * (width + 2) + d;
-      float *here = d < width ? &running->values[d][q] : d == width ? &running->most[q] : &running->sum[q];
-      *(resume ? here : there) = *(resume ? there : here);
-    }
-}
-
-// Stores the new keys and values, and attends: first a group's rows together to their prompt, then each to itself.
-// Group g is fed[groups[g] : groups[g + 1]], and row r likewise. Caches are [slots, key heads, capacity, width].
-void decode(const item *queries, const item *keys, const item *values, item *outputs, float *parked,
-            const item *prompt_keys, const item *prompt_values, ptrdiff_t prompt_capacity, item *own_keys,
-            item *own_values, ptrdiff_t capacity, const Fed *fed, const int64_t *groups, ptrdiff_t group_count,
-            const int64_t *rows, ptrdiff_t row_count, const Shape *given, int threads) {
-  const Shape shape = *given;
-  const ptrdiff_t fold = shape.heads / shape.key_heads, width = shape.width;
-#pragma omp parallel num_threads(threads)
-  {
-    Tile tile;
-    Running running;
-#pragma omp for schedule(dynamic)
-    for (ptrdiff_t task = 0; task < group_count * shape.key_heads; task++) {
-      const ptrdiff_t group = task / shape.key_heads, key_head = task % shape.key_heads;
-      const ptrdiff_t count = groups[group + 1] - groups[group];
-      const Fed *own = fed + groups[group];
-      const ptrdiff_t offset = (own->prompt_slot * shape.key_heads + key_head) * prompt_capacity * width;
-      const Run run = {prompt_keys + offset, prompt_values + offset, width, own->prompt_length, 0};
-      for (ptrdiff_t first = 0; first < count * fold; first += QUERIES) {
-        cut_fed(&tile, own, count, first, key_head, queries, shape);
-        begin(&running, &tile, shape);
-        absorb(&running, &tile, run, shape);
-        park(0, parked, &running, &tile, width);
-      }
-    }
-#pragma omp for schedule(dynamic)
-    for (ptrdiff_t task = 0; task < row_count * shape.key_heads; task++) {
-      const ptrdiff_t row = task / shape.key_heads, key_head = task % shape.key_heads;
-      const ptrdiff_t count = rows[row + 1] - rows[row];
-      const Fed *own = fed + rows[row];
-      const ptrdiff_t offset = (own->slot * shape.key_heads + key_head) * capacity * width;
-      for (const Fed *each = own; each < own + count; each++) {
-        const ptrdiff_t from = (each->number * shape.key_heads + key_head) * width, to = offset + each->length * width;
-        memcpy(own_keys + to, keys + from, width * sizeof(item));
-        memcpy(own_values + to, values + from, width * sizeof(item));
-      }
-      const Run run = {own_keys + offset, own_values + offset, width, own->length + count, own->prompt_length};
-      for (ptrdiff_t first = 0; first < count * fold; first += QUERIES) {
-        cut_fed(&tile, own, count, first, key_head, queries, shape);
-        begin(&running, &tile, shape);
-        park(1, parked, &running, &tile, width);
-        absorb(&running, &tile, run, shape);
-        finish(outputs, &running, &tile, shape);
-      }
-    }
-  }
 }

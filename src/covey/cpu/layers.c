@@ -1,9 +1,6 @@
 // RMS norm and the SiLU gate, each in one pass over memory in either direction.
 #include "vectors.h"
 
-// Less work than this is not worth waking threads for.
-#define SMALL 16384
-
 INLINE float inverse_rms(const item *x, ptrdiff_t width, float epsilon) {
   vector squares = spread(0);
   for (ptrdiff_t d = 0; d < width; d += LANES) squares += load(x + d) * load(x + d);

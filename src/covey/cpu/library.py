@@ -21,6 +21,7 @@ _FLAGS = ["-O2", "-march=native", "-ffp-contract=fast", "-fno-strict-aliasing", 
 _VARIANTS = {torch.float32: [], torch.bfloat16: ["-DNARROW"]}
 _TYPES: dict[str, Any] = {"p": ctypes.c_void_p, "n": ctypes.c_ssize_t, "f": ctypes.c_float}
 _SIGNATURES = {
+    "accumulate": "ppn",
     "attend": "pppppppnp",
     "attend_backward": "pppppppppppnnnp",
     "decode": "pppppppnppnppnpnp",

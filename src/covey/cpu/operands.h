@@ -34,7 +34,7 @@ INLINE vector multiply_add(vector sum, const float *a, vector b) {
 
 // An operand in each lane, from PAIR vectors.
 INLINE vector join(const vector x[PAIR]) {
-  const words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}, order = lane | (lane + 16) << 16;
+  const integers order = lane_numbers() | (lane_numbers() + LANES) << 16;
   return (vector)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(x[1], x[0]));
 }
 #else

@@ -2,8 +2,6 @@
 //
 // With the few rows that decoding has, a product reads every weight from memory and does little with it. Libraries wait
 // for a block of weights and then compute; this kernel fetches the next panel while it computes with the current one.
-#include <xmmintrin.h>
-
 #include "operands.h"
 
 #define MOST_ROWS (LANES == 16 ? 8 : 6)

@@ -18,10 +18,9 @@ void softmax(const item *logits, float *lse, float *entropy, ptrdiff_t rows, ptr
 #pragma omp parallel for num_threads(threads)
   for (ptrdiff_t r = 0; r < rows; r++) {
     const item *row = logits + r * size;
-    vector largest = spread(-INFINITY);
-    for (ptrdiff_t at = 0; at < size; at += LANES) largest = larger(largest, logits_at(row, at, size, scale));
-    float most = largest[0];
-    for (int lane = 1; lane < LANES; lane++) most = MOST(most, largest[lane]);
+    vector so_far = spread(-INFINITY);
+    for (ptrdiff_t at = 0; at < size; at += LANES) so_far = larger(so_far, logits_at(row, at, size, scale));
+    const float most = largest(so_far);
     // Sums go in stages, or the many small terms would round away beside the largest.
     double sum = 0, moment = 0;
     for (ptrdiff_t first = 0; first < size; first += 64 * LANES) {

@@ -164,9 +164,17 @@ static ptrdiff_t score(Scores scores, const Tile *tile, Run run, ptrdiff_t *firs
   return count;
 }
 
+// Asks memory for a block of a run whose keys lie side by side. The products read it in an order that is hard to guess.
+INLINE void fetch(Run run, ptrdiff_t first) {
+  const ptrdiff_t stop = LEAST(first + KEYS, run.count) * run.stride, line = 64 / sizeof(item);
+  for (ptrdiff_t at = first * run.stride; at < stop; at += line) __builtin_prefetch(run.keys + at, 0, 2);
+  for (ptrdiff_t at = first * run.stride; at < stop; at += line) __builtin_prefetch(run.values + at, 0, 2);
+}
+
 static void absorb(Running *running, const Tile *tile, Run run, Shape shape) {
   Scores scores;
   for (ptrdiff_t first = 0, count; (count = score(scores, tile, run, &first, shape)); first += count) {
+    if (run.stride == shape.width) fetch(run, first + count);
     for (int q = 0; q < tile->vectors * LANES; q += LANES) {
       vector most = VECTOR(running->most + q);
       for (ptrdiff_t k = 0; k < count; k++) most = larger(most, VECTOR(scores[k] + q));
@@ -184,9 +192,4 @@ static void absorb(Running *running, const Tile *tile, Run run, Shape shape) {
     }
     blend(running->values, run.values + first * run.stride, run.stride, count, *scores, tile->vectors, shape.width);
   }
-}
-
-static void finish(item *outputs, Running *running, const Tile *tile, Shape shape) {
-  for (int q = 0; q < tile->count; q++)
-    scatter(outputs + tile->at[q] * shape.width, running->values, q, shape.width, 1 / running->sum[q]);
 }

@@ -1,5 +1,6 @@
 // Vectors of float32, and how they are read from tensors: of float32, or with -DNARROW, of bfloat16.
 #pragma once
+#include <immintrin.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -12,6 +13,13 @@
 #define LANES 8
 #endif
 #endif
+
+#if defined(__AVX512F__) && LANES == 16
+#define NATIVE_WIDE
+#endif
+
+// Less work than this is not worth waking threads for.
+#define SMALL 16384
 
 #define INLINE static inline __attribute__((always_inline))
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
@@ -29,7 +37,13 @@ INLINE vector choose(integers where, vector yes, vector no) {
 }
 
 // `a` if either is NaN.
-INLINE vector larger(vector a, vector b) { return choose(b > a, b, a); }
+INLINE vector larger(vector a, vector b) {
+#ifdef NATIVE_WIDE
+  return _mm512_max_ps(b, a);
+#else
+  return choose(b > a, b, a);
+#endif
+}
 
 INLINE float total(vector x) {
   float sum = 0;
@@ -37,16 +51,54 @@ INLINE float total(vector x) {
   return sum;
 }
 
+INLINE float largest(vector x) {
+  float most = x[0];
+  for (int lane = 1; lane < LANES; lane++) most = MOST(most, x[lane]);
+  return most;
+}
+
+INLINE integers lane_numbers(void) {
+  static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return *(const integers *)numbers;
+}
+
+// Lanes of `a` and then `b`, by number.
+INLINE vector pick(vector a, vector b, integers numbers) {
+#ifdef __clang__
+  vector picked;
+  for (int lane = 0; lane < LANES; lane++) picked[lane] = (numbers[lane] < LANES ? a : b)[numbers[lane] % LANES];
+  return picked;
+#else
+  return __builtin_shuffle(a, b, numbers);
+#endif
+}
+
+// Lane i gets the total of x[i]. It overwrites x.
+INLINE vector totals(vector x[LANES]) {
+  const integers even = 2 * lane_numbers();
+#pragma GCC unroll 4
+  for (int left = LANES / 2; left; left /= 2)
+#pragma GCC unroll 8
+    for (int i = 0; i < left; i++) x[i] = pick(x[2 * i], x[2 * i + 1], even) + pick(x[2 * i], x[2 * i + 1], even + 1);
+  return x[0];
+}
+
 // eˣ = 2ⁿ eʳ with |r| ≤ ½ ln 2, and eʳ by its series. It keeps NaN, and is 0 below −64, which avoids slow subnormals.
 INLINE vector exponential(vector x) {
-  const integers vanishes = x < -64.0f;
+#ifdef NATIVE_WIDE
+  x = _mm512_min_ps(spread(88.0f), x);
+#else
   x = choose(x > 88.0f, spread(88.0f), x);
+#endif
   const vector rounded = x * 1.44269504f + 0x1.8p23f, n = rounded - 0x1.8p23f;
   const vector r = x - n * 0.693359375f + n * 2.12194440e-4f;
   vector series = r * (1.0f / 5040) + 1.0f / 720;
-  series = ((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
-  const vector power = (vector)((((integers)rounded + 127) & 0xff) << 23);
-  return choose(vanishes, spread(0), (series * r + 1.0f) * power);
+  series = (((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
+#ifdef NATIVE_WIDE
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, spread(-64.0f), _CMP_NLT_UQ), series, n);
+#else
+  return choose(x < -64.0f, spread(0), series * (vector)((((integers)rounded + 127) & 0xff) << 23));
+#endif
 }
 
 #ifdef NARROW
@@ -54,9 +106,8 @@ typedef uint16_t item;
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4)));
 
-#if defined(__AVX512BF16__) && LANES == 16
+#if defined(__AVX512BF16__) && defined(NATIVE_WIDE)
 #define NATIVE_NARROW
-#include <immintrin.h>
 
 INLINE words extend(const item *from) { return (words)_mm512_cvtepu16_epi32((__m256i) * (const halves *)from); }
 INLINE void store(item *to, vector x) { *(halves *)to = (halves)_mm512_cvtneps_pbh(x); }

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from covey.cpu.sums import accumulate
 from covey.model.distribution import Distribution
 from covey.model.pack import Targets
 from covey.model.softmax import make_softmax
@@ -116,7 +117,7 @@ class _Gradients:
         if by_weight is not None and by_weight.dtype == narrow.dtype:
             by_weight.addmm_(narrow.T, self._hidden[chunk])
         elif by_weight is not None:
-            by_weight += narrow.T @ self._hidden[chunk]
+            accumulate(by_weight, narrow.T @ self._hidden[chunk])
         if by_bias is not None:
             by_bias += by_logit.sum(0, dtype=by_bias.dtype)
 

@@ -54,11 +54,12 @@ class CompiledSoftmax:
         self._run, self._distribution, self._scale = library.run, distribution, 1 / distribution.temperature
 
     def score(self, logits: Tensor, targets: Targets, chunk: slice) -> tuple[Tensor, Tensor]:
-        self._logits, self._tokens = logits, targets.tokens[chunk, None]
+        # Indexed, because `gather` and `scatter_` would copy all the narrow logits to float32.
+        self._logits, self._cells = logits, (torch.arange(len(logits)), targets.tokens[chunk])
         self._distribution.mask(logits, targets.unstoppable[chunk], targets.candidates[chunk])
         self._lse, self._entropy = torch.empty(2, len(logits), dtype=torch.float32)
         self._run("softmax", logits, self._lse, self._entropy, *logits.shape, self._scale)
-        self._chosen = logits.gather(1, self._tokens)[:, 0].float() * self._scale - self._lse
+        self._chosen = logits[self._cells].float() * self._scale - self._lse
         return self._chosen, self._entropy
 
     def gradient(self, by_logprob: Tensor, by_entropy: Tensor | None) -> Tensor:
@@ -68,4 +69,4 @@ class CompiledSoftmax:
         self._run("softmax_backward", self._logits, self._lse, constant, slope, *self._logits.shape, self._scale)
         # The target's own term is a small difference when it is likely, so it is taken before any rounding.
         own = by_logprob + self._chosen.exp() * (constant + slope * self._chosen)
-        return self._logits.scatter_(1, self._tokens, own[:, None].to(self._logits.dtype))
+        return self._logits.index_put_(self._cells, own.to(self._logits.dtype))

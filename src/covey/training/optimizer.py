@@ -63,6 +63,11 @@ class Optimizer:
             master.grad = None
         return norm
 
+    def allocate(self) -> None:
+        """Makes the state before any activations. Made later, it would land in the gaps that they need again."""
+        for name in self._masters:
+            self._state_of(name)
+
     def tensors(self) -> dict[str, Tensor]:
         """The live state, for a checkpoint to read or fill."""
         return {f"{name}/{key}": tensor for name in self._masters for key, tensor in self._state_of(name).items()}

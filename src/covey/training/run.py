@@ -105,6 +105,7 @@ class _Run:
                 raise UserError(f"data.train: stage {name} has no rows to train on.")
             with assembled(stage) as parts:
                 trainer = Trainer(stage, task, parts)
+                trainer.optimizer.allocate()
                 ended = index == resumed and self._begin(trainer, held_out, checkpoint)
                 if not ended:
                     self._train_stage(trainer, held_out)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from covey.config.parallel import ParallelConfig
+from covey.cpu.sums import accumulate
 
 
 class Weights:
@@ -104,7 +105,7 @@ def whole(weight: Tensor, device: torch.device, dtype: torch.dtype | None = None
 def _pass_gradient(master: Tensor, weight: Tensor) -> None:
     """Micro-batches add up in float32, and no narrow gradient outlives its layer's backward pass."""
     assert weight.grad is not None
-    master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+    master.grad = weight.grad.float() if master.grad is None else accumulate(master.grad, weight.grad)
     weight.grad = None
 
 
