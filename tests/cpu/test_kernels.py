@@ -3,21 +3,27 @@
 import pytest
 import torch
 from torch.nn.functional import linear
-from transformers import LlamaConfig
+from transformers import CohereConfig, LlamaConfig, SmolVLMVisionConfig
+from transformers.models.cohere.modeling_cohere import CohereAttention
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaAttention
 from transformers.models.qwen2.modeling_qwen2 import Qwen2MLP, Qwen2RMSNorm
+from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionAttention
 
 from covey.cpu.attention import attention_library
 from covey.cpu.layers import fuse
-from covey.cpu.library import library_for
+from covey.cpu.library import Library, library_for
 from covey.cpu.products import PackedLinear, can_pack
+from covey.cpu.sums import accumulate
 from covey.model.attention import PackAttention
 from covey.model.distribution import Distribution
 from covey.model.pack import Pack, Targets
 from covey.model.softmax import CompiledSoftmax, make_softmax
+from covey.model.tower_attention import use_cpu_attention
 from covey.rollouts import Prompt, Rollout
 from covey.sampling.attention import Extend
 from covey.sampling.cache import SharedCache, Store
+from covey.sampling.draw import draw_from_logits
 from tests import tiny
 
 HEADS = [(9, 3, 64), (4, 4, 16), (4, 2, 128), (50, 1, 48), (2, 1, 256)]
@@ -115,9 +121,69 @@ def test_fused_layers_equal_the_stock_ones(dtype, kind, rows):
     assert_near(ours, with_gradients(module.double(), [states.double()], list(module.parameters())), dtype)
 
 
+def test_the_rotary_kernel_equals_the_stock_function(dtype, monkeypatch):
+    config = LlamaConfig(hidden_size=128, num_attention_heads=4, num_key_value_heads=2, attn_implementation="sdpa")
+    module, calls, run = LlamaAttention(config, 0).to(dtype), [], Library.run
+    monkeypatch.setattr(Library, "run", lambda self, name, *rest: (calls.append(name), run(self, name, *rest)))
+    # The halves of true angles are equal, which would hide a mix-up between them.
+    states, angles = torch.randn(1, 300, 128).to(dtype), torch.randn(2, 1, 300, 32).to(dtype)
+
+    def attend(states):
+        return module(states, tuple(angles.to(states)), None)[0]
+
+    fuse(module, True)
+    ours = with_gradients(attend, [states], list(module.parameters()))
+    fuse(module, False)
+    module.double()
+
+    assert_near(ours, with_gradients(attend, [states.double()], list(module.parameters())), dtype)
+    assert calls == ["rotate"] * 4
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_tower_attends_within_each_picture(dtype, masked):
+    config = SmolVLMVisionConfig(hidden_size=32, num_attention_heads=2, attn_implementation="sdpa")
+    module, states = SmolVLMVisionAttention(config).to(dtype), 3 * torch.randn(3, 71, 32).to(dtype)
+    mask = (torch.arange(71) < 50).expand(3, 1, 71, 71) if masked else None
+    weights = [module.q_proj.weight, module.k_proj.weight, module.v_proj.weight]
+
+    use_cpu_attention(config, True)
+    assert config._attn_implementation != "sdpa"
+    ours = with_gradients(lambda states: module(states, mask)[0], [states], weights)
+    use_cpu_attention(config, False)
+    assert config._attn_implementation == "sdpa"
+    module.double()
+
+    assert_near(ours, with_gradients(lambda states: module(states, mask)[0], [states.double()], weights), dtype)
+
+
+@pytest.mark.parametrize("size", [5, 1030, 49152])
+def test_a_draw_inverts_the_cumulative_distribution(dtype, size):
+    uniforms = torch.tensor([0, 1 - 2**-53, *torch.rand(62).tolist()], dtype=torch.float64)
+    logits, unstoppable = (3 * torch.randn(64, size)).to(dtype), torch.arange(64) < 32
+    distribution, settings = Distribution(0.7, (0,), (size - 1,)), tiny.settings(temperature=0.7)
+    exact = distribution.log_softmax(logits.double(), unstoppable)
+
+    draws = draw_from_logits(logits, distribution, unstoppable, uniforms, settings)
+
+    chosen, through = exact[range(64), draws.tokens], exact.exp().cumsum(-1)[range(64), draws.tokens]
+    assert (chosen > -100).all()
+    assert ((through - chosen.exp() - 1e-6 <= uniforms) & (uniforms <= through + 1e-6)).all()
+    torch.testing.assert_close(torch.tensor(draws.logprobs).double(), chosen, atol=1e-5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(3,), (32, 16), (1024, 48)])
+def test_narrow_terms_add_up_in_float32(dtype, shape):
+    totals, terms = torch.randn(shape), torch.randn(shape).to(dtype)
+    expected = totals + terms
+    assert accumulate(totals, terms) is totals
+    assert torch.equal(totals, expected)
+
+
 def test_a_layer_with_another_formula_is_left_alone():
-    config = LlamaConfig(hidden_size=32, intermediate_size=48, num_attention_heads=2, hidden_act="gelu")
-    modules = torch.nn.ModuleList([GemmaRMSNorm(32), Qwen2MLP(config)])
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    config = LlamaConfig(**sizes, hidden_act="gelu")
+    modules = torch.nn.ModuleList([GemmaRMSNorm(32), Qwen2MLP(config), CohereAttention(CohereConfig(**sizes), 0)])
     fuse(modules, True)
     assert not any("forward" in vars(module) for module in modules)
 
@@ -147,7 +213,9 @@ def test_nan_is_not_lost(dtype):
 
     logprobs, _ = make_softmax(logits, Distribution()).score(logits, targets, slice(0, 2))
     output = attention(torch.ones_like(states), states, torch.ones_like(states), 1.0, None)
+    draws = draw_from_logits(logits, Distribution(), targets.unstoppable, torch.rand(2).double(), tiny.settings())
 
+    assert torch.tensor(draws.logprobs).isnan().tolist() == [True, False]
     assert logprobs.isnan().tolist() == output.isnan().all(-1).flatten().tolist()[::-1] == [True, False]
 
 

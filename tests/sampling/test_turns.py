@@ -38,11 +38,11 @@ def dictate(monkeypatch, tokens):
     """Makes the sampler draw `tokens`, at the probabilities that the model gives them."""
     script = iter(tokens)
 
-    def draw(logprobs, uniforms, settings):
-        token = next(script)
+    def draw(logits, distribution, unstoppable, uniforms, settings):
+        token, logprobs = next(script), distribution.log_softmax(logits, unstoppable)
         return Draws([token], [logprobs[0, token].item()])
 
-    monkeypatch.setattr(engine, "draw", draw)
+    monkeypatch.setattr(engine, "draw_from_logits", draw)
 
 
 def merging_tokenizer():

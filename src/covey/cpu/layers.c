@@ -1,4 +1,4 @@
-// RMS norm and the SiLU gate, each in one pass over memory in either direction.
+// RMS norm, the SiLU gate and the rotary embedding, each in one pass over memory in either direction.
 #include "vectors.h"
 
 INLINE float inverse_rms(const item *x, ptrdiff_t width, float epsilon) {
@@ -54,4 +54,22 @@ void gate_backward(const item *gates, const item *ups, const item *by_y, item *b
     store(by_ups + at, common * g);
     store(by_gates + at, common * load(ups + at) * (1 + g * (1 - sigmoid)));
   }
+}
+
+// Turns each value with the one half a width away. x is [positions, heads, width], and the angles [positions, width].
+// `back` applies the transposed map, which gives the gradient.
+void rotate(const item *x, const item *cosines, const item *sines, item *y, ptrdiff_t positions, ptrdiff_t heads,
+            ptrdiff_t width, ptrdiff_t back, int threads) {
+  const ptrdiff_t half = width / 2;
+#pragma omp parallel for num_threads(threads) if (positions * heads * width > 2 * SMALL)
+  for (ptrdiff_t position = 0; position < positions; position++)
+    for (ptrdiff_t d = 0; d < half; d += LANES) {
+      const item *cosine = cosines + position * width + d, *sine = sines + position * width + d;
+      const vector up = back ? load(sine + half) : -load(sine), down = back ? -load(sine) : load(sine + half);
+      for (ptrdiff_t at = position * heads * width + d; at < (position + 1) * heads * width; at += width) {
+        const vector first = load(x + at), second = load(x + at + half);
+        store(y + at, first * load(cosine) + second * up);
+        store(y + at + half, second * load(cosine + half) + first * down);
+      }
+    }
 }

@@ -1,15 +1,19 @@
-"""Puts the kernels of `layers.c` in place of stock RMS norms and gated MLPs."""
+"""Puts the kernels of `layers.c` in place of stock RMS norms, gated MLPs and rotary embeddings."""
 
+import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
 
 from covey.cpu.library import Library, library_for
+
+_ROTARY = "apply_rotary_pos_emb"
 
 
 def fuse(decoder: nn.Module, fused: bool) -> None:
@@ -23,12 +27,36 @@ def fuse(decoder: nn.Module, fused: bool) -> None:
             del module.forward
 
 
-def _replacement(module: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
+def _replacement(module: nn.Module) -> Callable[..., Any] | None:
     if _same_code(type(module).forward, LlamaRMSNorm.forward):
         return _run_norm
     if _same_code(type(module).forward, LlamaMLP.forward) and type(module.act_fn) in (nn.SiLU, SiLUActivation):
         return _run_mlp
-    return None
+    return _with_own_rotation(inspect.unwrap(type(module).forward))
+
+
+@cache
+def _with_own_rotation(forward: Any) -> Callable[..., Any] | None:
+    """An attention module's own code, in a scope where the name of its rotary function means the kernel."""
+    if not isinstance(forward, FunctionType) or _ROTARY not in forward.__code__.co_names:
+        return None
+    stock: Any = forward.__globals__.get(_ROTARY)
+    if not _rotates_as_llama(stock):
+        return None
+    scope = forward.__globals__ | {_ROTARY: partial(_run_rotation, stock)}
+    twin = FunctionType(forward.__code__, scope, argdefs=forward.__defaults__, closure=forward.__closure__)
+    twin.__kwdefaults__ = forward.__kwdefaults__
+    return twin
+
+
+def _rotates_as_llama(function: Any) -> bool:
+    """By trial, since the `kernels` package hides the function's code."""
+    query, key, cos, sin = torch.arange(96.0, device="cpu").sin().view(4, 1, 3, 8)
+    inputs = query[None], key[None], cos, sin
+    try:
+        return all(torch.equal(*pair) for pair in zip(function(*inputs), apply_rotary_pos_emb(*inputs), strict=True))
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        return False
 
 
 def _same_code(function: Any, model: Any) -> bool:
@@ -55,6 +83,27 @@ def _run_mlp(module: Any, states: Tensor) -> Tensor:
     else:
         gated = (Gate.apply if torch.is_grad_enabled() else _gate)(gates.contiguous(), ups.contiguous(), library)
     return module.down_proj(gated)  # type: ignore[no-any-return]
+
+
+def _run_rotation(stock: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
+    library = library_for(*tensors) if len(tensors) == 4 and not options else None
+    if library is None:
+        return stock(*tensors, **options)
+    query, key, cos, sin = tensors
+    alike = cos.shape == sin.shape == (1, *query.shape[2:]) == key.shape[:1] + key.shape[2:] and len(query) == 1
+    if not alike or cos.requires_grad or sin.requires_grad or cos.shape[-1] % (2 * library.lanes):
+        return stock(*tensors)
+    run = _Rotation.apply if torch.is_grad_enabled() else _rotate
+    angles = cos.contiguous(), sin.contiguous()
+    return run(query, *angles, library), run(key, *angles, library)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, library: Library, back: bool = False) -> Tensor:
+    """[1, heads, T, D], which lies in memory position by position."""
+    source = heads.transpose(1, 2).contiguous()
+    output = torch.empty_like(source)
+    library.run("rotate", source, cos, sin, output, *source.shape[1:], back)
+    return output.transpose(1, 2)
 
 
 def _norm(states: Tensor, weight: Tensor, epsilon: float, library: Library) -> Tensor:
@@ -111,3 +160,15 @@ class Gate(torch.autograd.Function):
         by_gates, by_ups = torch.empty_like(gates), torch.empty_like(ups)
         ctx.library.run("gate_backward", gates, ups, grad.contiguous(), by_gates, by_ups, gates.numel())
         return by_gates, by_ups, None
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, library: Library) -> Tensor:
+        ctx.angles, ctx.library = (cos, sin), library
+        return _rotate(heads, cos, sin, library)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.angles
+        return _rotate(grad, cos, sin, ctx.library, back=True), None, None, None

@@ -25,12 +25,14 @@ _SIGNATURES = {
     "attend": "pppppppnp",
     "attend_backward": "pppppppppppnnnp",
     "decode": "pppppppnppnppnpnp",
+    "draw": "ppppnnf",
     "gate": "pppn",
     "gate_backward": "pppppn",
     "multiply": "ppppnnn",
     "norm": "pppnnf",
     "norm_backward": "pppppnnf",
     "pack": "ppnn",
+    "rotate": "ppppnnnn",
     "softmax": "pppnnf",
     "softmax_backward": "ppppnnf",
 }
@@ -49,6 +51,10 @@ class Library:
         self._kernels = {name: loaded[name] for name in _SIGNATURES}
         for name, kernel in self._kernels.items():
             kernel.argtypes, kernel.restype = [*map(_TYPES.__getitem__, _SIGNATURES[name]), ctypes.c_int], None
+
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether its products are in this type itself. If it must widen first, PyTorch's may be faster."""
+        return self.pair * dtype.itemsize == torch.float32.itemsize
 
     def run(self, name: str, *arguments: Any) -> None:
         addressed = [item.data_ptr() if type(item) in _TENSORS else item for item in arguments]

@@ -31,6 +31,6 @@ class PackedLinear:
 
 def can_pack(weight: Tensor) -> bool:
     library, (width, depth) = library_for(weight), weight.shape
-    if library is None or library.pair * weight.itemsize != torch.float32.itemsize:
+    if library is None or not library.multiplies(weight.dtype):
         return False
     return width % (2 * library.lanes) == depth % library.pair == 0

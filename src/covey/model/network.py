@@ -21,6 +21,7 @@ from covey.model.distribution import Distribution
 from covey.model.edits import editing, read_layer
 from covey.model.pack import Pack
 from covey.model.tower import Tower, has_tower
+from covey.model.tower_attention import use_cpu_attention
 from covey.rollouts import LATENT, Edit
 
 
@@ -89,6 +90,8 @@ class Network(nn.Module):
         self.fast = fast
         self.decoder.config._attn_implementation = IMPLEMENTATION if fast else self._plain_attention
         fuse(self.decoder, fast)
+        if self.tower:
+            use_cpu_attention(self.stock.config.vision_config, fast and self.device.type == "cpu")
 
     @contextmanager
     def adapter_off(self) -> Iterator[None]:

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covey.config.rollout import RolloutConfig
+from covey.cpu.library import library_for
+from covey.model.distribution import Distribution
 
 _BLOCK = 256
 
@@ -16,6 +18,19 @@ class Draws:
     tokens: list[int]
     logprobs: list[float]
     candidates: list[list[int]] | None = None
+
+
+def draw_from_logits(
+    logits: Tensor, distribution: Distribution, unstoppable: Tensor, uniforms: Tensor, settings: RolloutConfig
+) -> Draws:
+    """`draw`, from [N, V] logits that it may overwrite. Untruncated, a CPU needs no table of log-probabilities."""
+    library = library_for(logits) if settings.temperature and settings.top_p == 1 and not settings.top_k else None
+    if library is None:
+        return draw(distribution.log_softmax(logits, unstoppable), uniforms, settings)
+    distribution.mask(logits, unstoppable)
+    tokens, logprobs = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits), dtype=torch.float32)
+    library.run("draw", logits.contiguous(), uniforms, tokens, logprobs, *logits.shape, 1 / distribution.temperature)
+    return Draws(tokens.tolist(), logprobs.tolist())
 
 
 def draw(logprobs: Tensor, uniforms: Tensor, settings: RolloutConfig) -> Draws:

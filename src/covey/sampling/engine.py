@@ -19,7 +19,7 @@ from covey.model.network import Network
 from covey.model.pack import Pack
 from covey.rollouts import Group, Prompt
 from covey.sampling.cache import SharedCache, Store
-from covey.sampling.draw import draw
+from covey.sampling.draw import draw_from_logits
 from covey.sampling.graphs import GraphedSession
 from covey.sampling.plain import PlainSession
 from covey.sampling.prepack import prepacked
@@ -151,9 +151,9 @@ class _Engine:
         rows = [*cast(list[Row], keys), *fresh]
 
         short = [row.length < self._settings.min_new_tokens for row in rows]
-        logprobs = self._distribution.log_softmax(logits, torch.tensor(short, device=self._device))
+        unstoppable = torch.tensor(short, device=self._device)
         uniforms = torch.tensor([row.rng.random() for row in rows], dtype=torch.float64, device=self._device)
-        draws = draw(logprobs, uniforms, self._settings)
+        draws = draw_from_logits(logits, self._distribution, unstoppable, uniforms, self._settings)
         if not all(map(math.isfinite, draws.logprobs)):
             raise RunError("The model's logits are not finite. If training made them so, lower train.lr.")
         for number, (row, token) in enumerate(zip(rows, draws.tokens, strict=True)):
