@@ -137,7 +137,7 @@ def test_the_rotary_kernel_equals_the_stock_function(dtype, monkeypatch):
     module.double()
 
     assert_near(ours, with_gradients(attend, [states.double()], list(module.parameters())), dtype)
-    assert calls == ["rotate"] * 4
+    assert calls.count("rotate") == 4
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -225,8 +225,22 @@ def test_a_packed_layer_equals_a_linear_one_for_any_number_of_rows(dtype, biased
     paired = library_for(weight).pair == 2
     assert can_pack(weight) == (dtype == torch.float32 or paired)
     assert can_pack(weight[:, 1:]) == (dtype == torch.float32)
-    for rows in [*range(20), 144, 145, 433] if can_pack(weight) else []:
+    for rows in [*range(20), 192, 193, 433] if can_pack(weight) else []:
         inputs = torch.randn(1, 38, rows).mT.to(dtype)
         exact = linear(inputs.double(), weight.double(), bias.double() if biased else None)
         outputs = PackedLinear(weight, bias)(inputs)
         torch.testing.assert_close(outputs.double(), exact, atol=1e-5, rtol=2**-8 if paired else 0)
+
+
+@pytest.mark.parametrize("rows", [64, 65, 1001])
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_linear_layer_and_its_gradients(dtype, rows, trained):
+    module = torch.nn.Linear(96, 416, dtype=dtype).requires_grad_(trained)
+    states, weights = torch.randn(1, 96, rows).mT.to(dtype), list(module.parameters()) if trained else []
+
+    fuse(module, True)
+    ours = with_gradients(module, [states], weights)
+    fuse(module, False)
+
+    assert (ours[0].grad_fn.name() == "_LinearBackward") == (library_for(states).pair == 2)
+    assert_near(ours, with_gradients(module.double(), [states.double()], weights), dtype)

@@ -1,4 +1,4 @@
-"""Puts the kernels of `layers.c` in place of stock RMS norms, gated MLPs and rotary embeddings."""
+"""Puts the kernels in place of stock linear layers, RMS norms, gated MLPs and rotary embeddings."""
 
 import inspect
 from collections.abc import Callable
@@ -12,13 +12,14 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb
 
 from covey.cpu.library import Library, library_for
+from covey.cpu.products import run_linear
 
 _ROTARY = "apply_rotary_pos_emb"
 
 
-def fuse(decoder: nn.Module, fused: bool) -> None:
+def fuse(model: nn.Module, fused: bool) -> None:
     """Many families repeat Llama's code for these modules word for word, and only those are touched."""
-    for module in decoder.modules():
+    for module in model.modules():
         if (own := _replacement(module)) is None:
             continue
         if fused and "forward" not in vars(module):
@@ -28,6 +29,8 @@ def fuse(decoder: nn.Module, fused: bool) -> None:
 
 
 def _replacement(module: nn.Module) -> Callable[..., Any] | None:
+    if type(module) is nn.Linear:
+        return run_linear
     if _same_code(type(module).forward, LlamaRMSNorm.forward):
         return _run_norm
     if _same_code(type(module).forward, LlamaMLP.forward) and type(module.act_fn) in (nn.SiLU, SiLUActivation):

@@ -52,8 +52,21 @@ INLINE vector join(const vector x[PAIR]) {
 #endif
 #endif
 
+#define WIDEST 256  // Of an attention head.
+
 // Whether a tensor's memory can be read as operands.
 #define DIRECT (sizeof(item) * PAIR == sizeof(float))
 
 // How many operands hold `count` values.
-INLINE ptrdiff_t operands(ptrdiff_t count) { return (count + PAIR - 1) / PAIR; }
+INLINE ptrdiff_t operands(ptrdiff_t count) { return parts(count, PAIR); }
+
+// `count` rows as [operands(count), width], for a product that sums over them. Row r is number `at[r]`, or else r.
+INLINE void across(float *to, const item *from, ptrdiff_t stride, const ptrdiff_t *at, ptrdiff_t count,
+                   ptrdiff_t width) {
+  static const item zeros[WIDEST];
+  for (ptrdiff_t r = 0; r < count; r += PAIR, to += width) {
+    const item *rows[PAIR];
+    for (int i = 0; i < PAIR; i++) rows[i] = r + i < count ? from + (at ? at[r + i] : r + i) * stride : zeros;
+    for (ptrdiff_t d = 0; d < width; d += LANES) VECTOR(to + d) = interleave(rows, d);
+  }
+}

@@ -1,9 +1,14 @@
-"""A linear layer whose weights are packed once, by `products.c`."""
+"""Linear layers by `products.c`: with weights packed once for the sampler, and with gradients for training."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from covey.cpu.library import library_for
+from covey.cpu.library import Library, library_for
+
+_FEWEST_ROWS, _DEEPEST = 64, 4096
+"""Fewer rows do not repay the packing, and a deeper panel does not stay in cache."""
 
 
 class PackedLinear:
@@ -25,7 +30,7 @@ class PackedLinear:
             )
         outputs = inputs.new_empty((*leading, self._width))
         if rows := inputs.numel() // depth:
-            self._run("multiply", inputs.contiguous(), self._panels, self._bias, outputs, rows, *self._sizes)
+            self._run("multiply", inputs.contiguous(), False, self._panels, self._bias, outputs, rows, *self._sizes)
         return outputs
 
 
@@ -34,3 +39,50 @@ def can_pack(weight: Tensor) -> bool:
     if library is None or not library.multiplies(weight.dtype):
         return False
     return width % (2 * library.lanes) == depth % library.pair == 0
+
+
+def run_linear(module: Any, inputs: Tensor) -> Tensor:
+    """`nn.Linear.forward`. The kernel serves where it multiplies pairs: elsewhere PyTorch's is about as fast."""
+    weight, bias = module.weight, module.bias
+    library, rows = library_for(inputs, weight), inputs.shape[:-1].numel()
+    if (
+        library is None
+        or library.pair == 1
+        or rows < _FEWEST_ROWS
+        or max(rows, *weight.shape) > _DEEPEST
+        or any(size % (2 * library.lanes) for size in weight.shape)
+    ):
+        return torch.nn.functional.linear(inputs, weight, bias)
+    outputs: Tensor = _Linear.apply(inputs.contiguous(), weight, bias, library)
+    return outputs
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, library: Library) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.library = library
+        return PackedLinear(weight, bias)(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        library, (width, depth) = ctx.library, weight.shape
+        flat = grad.contiguous().view(-1, width)
+        by_inputs = by_weight = None
+        if ctx.needs_input_grad[0]:
+            by_inputs, panels = grad.new_empty((*grad.shape[:-1], depth)), _pack_across(library, weight)
+            library.run("multiply", flat, False, panels, None, by_inputs, len(flat), len(panels), depth)
+        if ctx.needs_input_grad[1]:
+            by_weight, panels = grad.new_empty(width, depth), _pack_across(library, inputs.view(-1, depth))
+            library.run(
+                "multiply", _pack_across(library, flat), True, panels, None, by_weight, width, len(panels), depth
+            )
+        return by_inputs, by_weight, flat.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+def _pack_across(library: Library, matrix: Tensor) -> Tensor:
+    """Panels for a product that sums over the matrix's rows. Their length is that product's depth."""
+    panels = torch.empty(-(-len(matrix) // library.pair), matrix.shape[1], dtype=torch.float32)
+    library.run("pack_across", matrix.contiguous(), panels, *matrix.shape)
+    return panels

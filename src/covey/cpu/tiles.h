@@ -7,7 +7,6 @@
 
 #define QUERIES 48
 #define KEYS 64
-#define WIDEST 256
 #define TALL (LANES / 2)  // The most rows whose sums fit in registers.
 #define MASKED -1e30f
 
@@ -78,17 +77,6 @@ INLINE const float *along(float *spare, const item *row, ptrdiff_t width) {
   if (DIRECT) return (const float *)row;
   for (ptrdiff_t d = 0; d < width; d += LANES) put(spare, d, load(row + d));
   return spare;
-}
-
-// `count` rows as [operands(count), width], for a product that sums over them. Row r is number `at[r]`, or else r.
-INLINE void across(float *to, const item *from, ptrdiff_t stride, const ptrdiff_t *at, ptrdiff_t count,
-                   ptrdiff_t width) {
-  static const item zeros[WIDEST];
-  for (ptrdiff_t r = 0; r < count; r += PAIR, to += width) {
-    const item *rows[PAIR];
-    for (int i = 0; i < PAIR; i++) rows[i] = r + i < count ? from + (at ? at[r + i] : r + i) * stride : zeros;
-    for (ptrdiff_t d = 0; d < width; d += LANES) VECTOR(to + d) = interleave(rows, d);
-  }
 }
 
 // to[k][q] = row k of `from` · column q. With an odd count of paired rows, one more is set to `filler`.

@@ -30,6 +30,8 @@ typedef int32_t integers __attribute__((vector_size(4 * LANES), aligned(4)));
 
 #define VECTOR(address) (*(vector *)(address))
 
+INLINE ptrdiff_t parts(ptrdiff_t size, ptrdiff_t most) { return (size + most - 1) / most; }
+
 INLINE vector spread(float value) { return value - (vector){0}; }
 
 INLINE vector choose(integers where, vector yes, vector no) {

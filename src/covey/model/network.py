@@ -89,7 +89,7 @@ class Network(nn.Module):
     def use_fast_path(self, fast: bool) -> None:
         self.fast = fast
         self.decoder.config._attn_implementation = IMPLEMENTATION if fast else self._plain_attention
-        fuse(self.decoder, fast)
+        fuse(self.stock, fast)
         if self.tower:
             use_cpu_attention(self.stock.config.vision_config, fast and self.device.type == "cpu")
 

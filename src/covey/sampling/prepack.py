@@ -5,14 +5,14 @@ hundreds of times, so it pays to pack once.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from covey.cpu.products import PackedLinear, can_pack
+from covey.cpu.products import PackedLinear, can_pack, run_linear
 from covey.model.network import Network
 
 _SMALLEST = 1 << 16
@@ -24,16 +24,15 @@ _MOST_ROWS = 256
 
 @contextmanager
 def prepacked(network: Network) -> Iterator[None]:
-    patched = []
-    try:
+    with ExitStack() as undo:
         for layer in [*network.decoder.modules(), network.stock.get_output_embeddings()]:
-            if type(layer) is nn.Linear and "forward" not in vars(layer) and (product := _pack(layer)):
+            if type(layer) is not nn.Linear:
+                continue
+            own = vars(layer).get("forward")
+            if (own is None or getattr(own, "func", None) is run_linear) and (product := _pack(layer)):
                 layer.forward = product  # type: ignore[method-assign,assignment]
-                patched.append(layer)
+                undo.callback(setattr, layer, "forward", own) if own else undo.callback(delattr, layer, "forward")
         yield
-    finally:
-        for layer in patched:
-            del layer.forward
 
 
 def _pack(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
