@@ -12,11 +12,21 @@ from safetensors.torch import load_file
 
 import covey
 from covey.config.load import load_config
+from covey.objective.advantages import centred, leave_one_out
 from covey.recipes.memgen.sandbox import find_obstacle
 from covey.recipes.memgen.splits import read_split
 from tests import tiny
 
 STAGES = {"sft": {"train": {"method": "sft"}}, "grpo": {}, "trigger": {"memory": {"trains": "trigger"}}}
+
+
+@pytest.mark.parametrize(
+    ("objective", "expected"),
+    [({}, centred), ({"name": "rloo"}, leave_one_out), ({"advantage": "leave_one_out"}, leave_one_out)],
+)
+def test_the_sparsity_penalty_only_replaces_standardising(memgen_run, objective, expected):
+    trainer = tiny.make_trainer(memgen_run, {"memory.trains": "trigger", "objective": objective}, recipe="memgen")
+    assert trainer.parts.objective.advantage is expected
 
 
 def test_three_stages_chain_and_a_later_run_starts_from_their_file(memgen_run, tmp_path, cli):

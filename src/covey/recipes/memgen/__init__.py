@@ -68,7 +68,8 @@ class Memgen(Recipe[MemgenConfig]):
         parts, memory = super().assemble(stage), stage.config.memory
         if memory.trains == "trigger" and memory.sparsity:
             parts.rewards.append(Sparsity(memory.sparsity, list(parts.rewards), stage.world))
-            if stage.config.objective.advantage is None:
+            objective = stage.config.objective
+            if objective.advantage is None and objective.settled().advantage == "standardised":
                 # Standardising would blow the penalty up to full strength wherever task rewards are equal.
                 parts.objective = replace(parts.objective, advantage=centred)
         parts.hooks.append(CountInsertions())
