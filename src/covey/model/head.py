@@ -61,9 +61,9 @@ def score_hidden(
         loss.preview(score_hidden(hidden, weight, bias, targets, distribution, None).logprobs)
     wide = torch.promote_types(hidden.dtype, torch.float32)
     logprobs, entropy = hidden.new_empty(len(hidden), dtype=wide), hidden.new_empty(len(hidden), dtype=wide)
-    gradients = None if loss is None else _Gradients(hidden, weight, bias)
     total = logprobs.new_zeros(())
     chunks = _chunks(len(hidden), len(weight), hidden.device)
+    gradients = None if loss is None else _Gradients(hidden, weight, bias, len(chunks))
     rows = max((chunk.stop - chunk.start for chunk in chunks), default=0)
     # Every chunk works in the same buffer: blocks this large, taken and freed in turn, fragment the heap.
     buffer = hidden.new_empty(rows, len(weight))
@@ -101,12 +101,14 @@ def _differentiate(loss: Loss, logprobs: Tensor, entropy: Tensor, chunk: slice) 
 class _Gradients:
     """Sums the head's gradients while each chunk's logits are at hand, which spares computing them twice."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: int) -> None:
         self._hidden, self._weight = hidden, weight
         wide = torch.promote_types(hidden.dtype, torch.float32)
+        # A wide total takes a rounded product from each chunk, and is rounded itself. Up to three, that gains nothing.
+        types = wide, wide if chunks > 3 else weight.dtype, wide
         self.totals = [
-            torch.zeros_like(tensor, dtype=wide) if tensor is not None and tensor.requires_grad else None
-            for tensor in (hidden, weight, bias)
+            torch.zeros_like(tensor, dtype=dtype) if tensor is not None and tensor.requires_grad else None
+            for tensor, dtype in zip((hidden, weight, bias), types, strict=True)
         ]
 
     def add(self, chunk: slice, by_logit: Tensor) -> None:

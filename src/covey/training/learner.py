@@ -115,13 +115,14 @@ class Learner:
     def backward(self, loss: Tensor) -> None:
         self._shards.backward(loss) if self._shards else loss.backward()
 
+    def begin_gradients(self) -> None:
+        """On a CPU's heap, gradients made during a backward pass would split the room that activations need again."""
+        if self.world.device.type == "cpu" and not self.sharded:
+            self._gradients()
+
     def finish_gradients(self) -> None:
         """Afterwards every trained master holds the gradient of the whole update."""
-        gradients = []
-        for master in self.weights.unfrozen().values():
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
-            gradients.append(master.grad)
+        gradients = self._gradients()
         if not self.sharded:
             self.world.sum_in_place(gradients)
 
@@ -131,6 +132,14 @@ class Learner:
         with self.weights.at_full_precision(), gathered as policy:
             if self.world.is_main:
                 policy.save(folder)
+
+    def _gradients(self) -> list[Tensor]:
+        gradients = []
+        for master in self.weights.unfrozen().values():
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
+            gradients.append(master.grad)
+        return gradients
 
     def _on_first_host(self, weight: Tensor) -> Tensor:
         return weight.cpu() if self.world.is_main else weight.new_empty(0)
