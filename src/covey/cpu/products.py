@@ -60,7 +60,7 @@ def run_linear(module: Any, inputs: Tensor) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, library: Library) -> Tensor:
-        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
         ctx.library = library
         return PackedLinear(weight, bias)(inputs)
 

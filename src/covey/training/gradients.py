@@ -49,10 +49,11 @@ def accumulate(stage: Stage[Any], objective: Objective, lessons: Sequence[Lesson
     useful = [lesson for lesson in lessons if teaches(lesson, objective)]
     sums = Sums()
     done = 0
-    stage.learner.begin_gradients()
     for pack, real in stage.learner.packs(as_families(useful), stage.config.train.micro_batch_tokens):
         count = sum(len(own) for _, own in pack.families) if real else 0
         batch, done = useful[done : done + count], done + count
+        if done < len(useful):
+            stage.learner.prepare_to_accumulate()
         with recomputing_cheap_activations():
             scores = stage.policy(pack, stage.distribution, _BatchLoss(batch, objective, totals) if real else _NoLoss())
         stage.learner.backward(scores.loss)

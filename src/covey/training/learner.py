@@ -115,8 +115,8 @@ class Learner:
     def backward(self, loss: Tensor) -> None:
         self._shards.backward(loss) if self._shards else loss.backward()
 
-    def begin_gradients(self) -> None:
-        """On a CPU's heap, gradients made during a backward pass would split the room that activations need again."""
+    def prepare_to_accumulate(self) -> None:
+        """On a CPU's heap, gradients made in one backward pass would split the room that the next pass needs."""
         if self.world.device.type == "cpu" and not self.sharded:
             self._gradients()
 
