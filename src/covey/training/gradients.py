@@ -57,6 +57,7 @@ def accumulate(stage: Stage[Any], objective: Objective, lessons: Sequence[Lesson
         with recomputing_cheap_activations():
             scores = stage.policy(pack, stage.distribution, _BatchLoss(batch, objective, totals) if real else _NoLoss())
         stage.learner.backward(scores.loss)
+        scores.loss.detach_()  # The graph's nodes would keep the heap's freed blocks apart through the next pass.
         if not real:
             continue
         for lesson, logprobs in zip(batch, scores.logprobs.split([len(item.sampler) for item in batch]), strict=True):
