@@ -2,37 +2,25 @@
 
 import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
 
 import psutil
 
 import covey
-from benchmarks import covey_side
-from benchmarks.side import peak_gib
+from benchmarks.measure import measure
 from benchmarks.workloads import WORKLOADS, Workload, scatter
 from tests import tiny
 
 _FACTOR, _STEPS, _EVERY = 10, 200, 50
 
 
-def measure(workload: Workload, steps: int) -> tuple[float, float]:
-    """The median step after the first, and the peak memory."""
-    with tempfile.TemporaryDirectory() as folder:
-        timed = covey_side.run(workload, steps + 1, "auto", folder)[1:]
-    return median(step["step_seconds"] for step in timed), peak_gib()
-
-
 def compare_sizes(workload: Workload, steps: int) -> None:
     results = []
     for prompts in (workload.prompts_per_step, _FACTOR * workload.prompts_per_step):
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            results.append(process.submit(measure, replace(workload, prompts_per_step=prompts), steps).result())
-        print("{} prompts a step: {:.1f} s, {:.1f} GiB".format(prompts, *results[-1]))
-    seconds, memory = (large / small for small, large in zip(*results, strict=True))
+        results.append(measure("covey", replace(workload, prompts_per_step=prompts), steps, "auto"))
+        print("{} prompts a step: {step:.1f} s, {peak:.2f} GiB".format(prompts, **results[-1]))
+    seconds, memory = (results[1][key] / results[0][key] for key in ("step", "peak"))
     print(f"{_FACTOR}× the prompts of `{workload.name}` take {seconds:.1f}× the time and {memory:.2f}× the memory.")
 
 

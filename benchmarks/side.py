@@ -1,14 +1,13 @@
 """Runs one trainer on one workload, in a process of its own so that its peak memory is its own."""
 
-import json
 import resource
 import sys
 import tempfile
-from pathlib import Path
+from typing import Any
 
 import torch
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import Workload
 from covey.model.hardware import keep_freed_memory
 
 
@@ -18,19 +17,15 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def main(side: str, name: str, steps: str, dtype: str, micro_batch: str, result: str) -> None:
+def main(workload: Workload, side: str, steps: int, dtype: str, micro_batch: int) -> dict[str, Any]:
     keep_freed_memory()  # covey does this for itself, so TRL gets it too.
     with tempfile.TemporaryDirectory() as folder:
         if side == "covey":
             from benchmarks import covey_side
 
-            rows = covey_side.run(WORKLOADS[name], int(steps), dtype, folder)
+            rows = covey_side.run(workload, steps, dtype, folder)
         else:
             from benchmarks import trl_side
 
-            rows = trl_side.run(WORKLOADS[name], int(steps), dtype, folder, int(micro_batch))
-    Path(result).write_text(json.dumps({"steps": rows, "peak_gib": peak_gib()}))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+            rows = trl_side.run(workload, steps, dtype, folder, micro_batch, with_vllm=side != "TRL")
+    return {"steps": rows, "peak_gib": peak_gib()}

@@ -1,6 +1,7 @@
 """TRL's `GRPOTrainer` on a workload."""
 
 import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from datasets import Dataset
 from transformers import AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, UNSPLIT, Workload, scatter
+from benchmarks.workloads import CONTEXT, GROUP_SIZE, LEARNING_RATE, UNSPLIT, Workload, scatter
 
 
 def _now() -> float:
@@ -39,10 +40,19 @@ class _Stopwatch(TrainerCallback):
                 "optimizer_seconds": end - self._optimising,
             }
         )
-        print(f"TRL step {len(self.steps)}: {self.steps[-1]}", flush=True)
+        print(f"TRL step {len(self.steps)}, on {torch.get_num_threads()} threads: {self.steps[-1]}", flush=True)
 
 
-def run(workload: Workload, steps: int, dtype: str, folder: str, micro_batch: int) -> list[dict[str, float]]:
+def _reload_weights(trainer: GRPOTrainer) -> None:
+    """TRL's own sync fails on vLLM's CPU build, which has repacked its weights by then."""
+    engine = trainer.vllm_generation.llm
+    engine.collective_rpc("reload_weights", kwargs={"weights_iterator": list(trainer.model.state_dict().items())})
+    engine.reset_prefix_cache()
+
+
+def run(
+    workload: Workload, steps: int, dtype: str, folder: str, micro_batch: int, with_vllm: bool
+) -> list[dict[str, float]]:
     """Trains for `steps` steps, `micro_batch` completions to a backward pass, and returns each step's timings."""
     watch = _Stopwatch()
 
@@ -63,7 +73,11 @@ def run(workload: Workload, steps: int, dtype: str, folder: str, micro_batch: in
         gradient_accumulation_steps=workload.prompts_per_step * GROUP_SIZE // micro_batch,
         num_generations=GROUP_SIZE,
         max_completion_length=workload.new_tokens,
-        generation_kwargs={"min_new_tokens": workload.new_tokens},
+        generation_kwargs={"min_tokens" if with_vllm else "min_new_tokens": workload.new_tokens},
+        use_vllm=with_vllm,
+        vllm_mode="colocate",
+        vllm_max_model_length=CONTEXT,
+        vllm_importance_sampling_correction=False,  # It would cost another forward pass.
         temperature=1.0,
         beta=0.0,
         learning_rate=LEARNING_RATE,
@@ -83,6 +97,8 @@ def run(workload: Workload, steps: int, dtype: str, folder: str, micro_batch: in
         processing_class=AutoProcessor.from_pretrained(workload.model, padding_side="left", **picture_settings),
         callbacks=[watch],
     )
+    if with_vllm and config.use_cpu:
+        trainer.vllm_generation.sync_weights = partial(_reload_weights, trainer)
     trainer.train()
     completions = workload.prompts_per_step * GROUP_SIZE
     return [

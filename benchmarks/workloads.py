@@ -9,6 +9,8 @@ from PIL import Image
 
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
+CONTEXT = 2048
+"""Room for the longest workload, which vLLM must be told."""
 PICTURE_SIDE = 512
 UNSPLIT = {"do_image_splitting": False, "size": {"longest_edge": PICTURE_SIDE}}
 """The processor's settings for a workload with pictures."""
@@ -26,8 +28,8 @@ class Workload:
     sentences: int
     """In each word problem. With none, the prompt is a picture and a question about it."""
     new_tokens: int
-    trl_float32_batch: int
-    """Completions in each of TRL's backward passes: the fastest that was found in float32 within 24 GiB."""
+    trl_batch: dict[str, int]
+    """Completions in each of TRL's backward passes, by compute type: the fastest that was found within 24 GiB."""
 
     @property
     def has_pictures(self) -> bool:
@@ -69,8 +71,8 @@ def scatter(completions: list[Any], **_: Any) -> list[float]:
 WORKLOADS = {
     workload.name: workload
     for workload in [
-        Workload("short", _TEXT_MODEL, 4, sentences=5, new_tokens=128, trl_float32_batch=32),
-        Workload("long", _TEXT_MODEL, 2, sentences=82, new_tokens=64, trl_float32_batch=2),
-        Workload("vision", _VISION_MODEL, 2, sentences=0, new_tokens=32, trl_float32_batch=8),
+        Workload("short", _TEXT_MODEL, 4, sentences=5, new_tokens=128, trl_batch={"bfloat16": 8, "float32": 32}),
+        Workload("long", _TEXT_MODEL, 2, sentences=82, new_tokens=64, trl_batch={"bfloat16": 2, "float32": 2}),
+        Workload("vision", _VISION_MODEL, 2, sentences=0, new_tokens=32, trl_batch={"bfloat16": 8, "float32": 8}),
     ]
 }
