@@ -4,7 +4,7 @@
 #pragma once
 #include "vectors.h"
 
-// AMD's CPUs, which alone have SSE4a, multiply pairs at twice their float32 rate. Intel's reach such rates only by AMX.
+// AMD's CPUs, which alone have SSE4a, multiply pairs at twice their float32 rate. Others are left to oneDNN.
 #ifndef PAIR
 #if defined(NATIVE_NARROW) && defined(__SSE4A__)
 #define PAIR 2
@@ -41,7 +41,8 @@ INLINE vector join(const vector x[PAIR]) {
 // The same in plain arithmetic, so that any CPU can test the paired layouts.
 INLINE vector multiply_add(vector sum, const float *a, vector b) {
   const words ours = *(const uint32_t *)a + (words){0}, theirs = (words)b;
-  return sum + (vector)(ours << 16) * (vector)(theirs << 16) + (vector)(ours >> 16 << 16) * (vector)(theirs >> 16 << 16);
+  sum += (vector)(ours << 16) * (vector)(theirs << 16);
+  return sum + (vector)(ours & 0xffff0000) * (vector)(theirs & 0xffff0000);
 }
 
 INLINE vector join(const vector x[PAIR]) {

@@ -26,13 +26,16 @@ _MOST_ROWS = 256
 def prepacked(network: Network) -> Iterator[None]:
     with ExitStack() as undo:
         for layer in [*network.decoder.modules(), network.stock.get_output_embeddings()]:
-            if type(layer) is not nn.Linear:
-                continue
-            own = vars(layer).get("forward")
-            if (own is None or getattr(own, "func", None) is run_linear) and (product := _pack(layer)):
-                layer.forward = product  # type: ignore[method-assign,assignment]
-                undo.callback(setattr, layer, "forward", own) if own else undo.callback(delattr, layer, "forward")
+            if _is_plain_linear(layer) and (product := _pack(layer)):
+                own = vars(layer).get("forward")
+                undo.callback(partial(setattr, layer, "forward", own) if own else partial(delattr, layer, "forward"))
+                layer.forward = product
         yield
+
+
+def _is_plain_linear(layer: nn.Module) -> bool:
+    patch = vars(layer).get("forward")
+    return type(layer) is nn.Linear and (patch is None or getattr(patch, "func", None) is run_linear)
 
 
 def _pack(layer: nn.Linear) -> Callable[[Tensor], Tensor] | None:
