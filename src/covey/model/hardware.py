@@ -1,6 +1,7 @@
 """What the machine offers: its compute type, its memory and its allocator."""
 
 import ctypes
+import os
 import platform
 from pathlib import Path
 
@@ -37,3 +38,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def keep_few_kernels() -> None:
+    """Bounds PyTorch's two caches of oneDNN kernels, which read these settings at the first bfloat16 product.
+
+    A kernel serves one shape, and every pack has a new length. The default of 1,024 in each fills a gigabyte.
+    """
+    for setting in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(setting, "64")

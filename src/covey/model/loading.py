@@ -14,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from covey.config.model import LoraConfig, ModelConfig
 from covey.errors import UserError
-from covey.model.hardware import compute_dtype
+from covey.model.hardware import compute_dtype, keep_few_kernels
 from covey.model.network import Network
 from covey.model.probe import find_obstacle
 from covey.model.tower import has_tower
@@ -58,6 +58,7 @@ def _load_beside(auto_class: Any, config: ModelConfig) -> Any:
 
 def load_model(config: ModelConfig, device: torch.device, trained: bool = True, auto_class: Any = None) -> Any:
     """The model on `device`. Weights to be trained are float32; the rest are frozen, in the compute type."""
+    keep_few_kernels()
     name = base_name(config)
     continued = name != config.name
     whole = trained and config.lora is None and not continued
