@@ -39,6 +39,14 @@ def test_norm(like, shape, centred, monkeypatch):
     assert_alike(*trust.side_by_side(layers.norm, twins.norm, trust.noise(like, shape, shape[-1:]), 0.1, centred), like)
 
 
+def test_norm_of_heads_within_a_wider_product(like):
+    product, weight = trust.noise(like, (1, 37, 5 * 48), (48,))
+    heads = product[..., 48:192].view(1, 37, 3, 48)
+    with torch.no_grad():
+        for states in (heads, heads.transpose(1, 2)):
+            assert_alike([layers.norm(states, weight, 0.1)], [twins.norm(states, weight, 0.1)], like)
+
+
 @pytest.mark.parametrize("width", [5, 1030])
 def test_gate_on_the_halves_of_one_product(like, width):
     halves = trust.noise(like, (1, 3, 2 * width))[0].mul(4).chunk(2, -1)

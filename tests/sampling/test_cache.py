@@ -1,8 +1,13 @@
 """What the cache takes, and how that is sized."""
 
+import random
+
+import numpy as np
+import pytest
 import torch
 
 from covey import Intervention
+from covey.kernels.paging import Fed, lay_out, lay_out_singles
 from covey.sampling import engine, sizing
 from covey.sampling.cache import PAGE, PagedCache
 from tests import tiny
@@ -61,3 +66,12 @@ def test_the_cache_is_sized_from_free_memory_and_the_width_of_a_head(monkeypatch
         assert running._scheduler.tokens == 1000
     assert sizing.cache_bytes(settings, token_bytes, 2 * 1000 * token_bytes, "cpu", 50, 10) == 1000 * token_bytes
     assert sizing.cache_bytes(settings, token_bytes, 1e9, "cpu", 2, 10) == 2 * 4 * PAGE * token_bytes
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_single_positions_are_laid_out_as_any_others(seed):
+    rng = random.Random(seed)
+    prompts = [(rng.randint(1, 4), rng.randint(1, 40)) for _ in range(6)]
+    fed = [Fed(1, rng.randint(5, 99), rng.randint(0, 300), slot, 7 * slot) for slot, n in prompts for _ in range(n)]
+
+    assert [part.ravel().tolist() for part in lay_out_singles(*np.array(fed).T[1:])] == list(lay_out(fed))

@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.kernels.layouts import Layout
@@ -81,6 +83,18 @@ def lay_out(rows: Sequence[Fed]) -> tuple[list[int], list[int]]:
                 shared += first, count, prompt_slot, 0, depth, 0
             first += count
     return places, shared + own
+
+
+def lay_out_singles(*columns: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The same for rows of one position, from the other four fields of `Fed`, as [places, 3] and [runs, 6]."""
+    slots, lengths, prompt_slots, depths = columns
+    first = np.arange(len(slots))
+    group_start = np.maximum.accumulate(first * (np.diff(prompt_slots, prepend=0) != 0))
+    starts = np.flatnonzero((first - group_start) % RUN == 0)
+    zeros, ones = np.zeros_like(starts), np.ones_like(first)
+    shared = starts, np.diff(starts, append=len(slots)), prompt_slots[starts], zeros, depths[starts], zeros
+    own = first, ones, slots, depths, lengths + 1, ones
+    return np.array([slots, lengths, depths + lengths]).T, np.concatenate([shared, own], 1).T
 
 
 class Step(Layout):

@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from covey.kernels.paging import Fed, Pages
@@ -106,6 +108,19 @@ class PagedCache:
             self.states.fork(row.slot, row.prompt.slot)
         self._set_length(row, row.length + count)
         return fed
+
+    def extend_each(self, keys: Sequence[Hashable]) -> NDArray[np.int64]:
+        """Makes room for one further position in each row. Returns the rows' `Fed` as columns, but for the first,
+        which holds the new position's id."""
+        numbers: list[int] = []
+        for row in map(self._rows.__getitem__, keys):
+            prompt, length = row.prompt, row.length
+            numbers += prompt.next_position + length, row.slot, length, prompt.slot, prompt.length
+            if length % PAGE:
+                row.length = length + 1
+            else:
+                self.extend(row, 1)
+        return np.fromiter(numbers, np.int64, len(numbers)).reshape(len(keys), -1).T
 
     def forget(self, key: Hashable, count: int | None = None) -> None:
         """Drops a row's last `count` positions, or all that follow its prompt.

@@ -101,8 +101,7 @@ class NativeEngine:
         return [row for rows in groups for row in rows]
 
     def advance(self, rows: list[Row]) -> list[Draw] | None:
-        for row in rows:
-            self._steps.take_back(row)
+        for row in self._steps.take_back(rows):
             if row.done:
                 self._session.release(row)
                 self._scheduler.release(row)

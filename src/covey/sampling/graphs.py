@@ -19,14 +19,14 @@ from torch import Tensor
 
 from covey.kernels.cpu import tape
 from covey.kernels.cuda import graph, trust
-from covey.kernels.paging import PLACE_FIELDS, RUN_FIELDS, Step, Unrecordable, lay_out
+from covey.kernels.paging import PLACE_FIELDS, RUN_FIELDS, Step, Unrecordable, lay_out_singles
 from covey.model.distribution import Distribution
 from covey.model.network import Embedded, Network
 from covey.sampling.attention import Extend
 from covey.sampling.cache import PagedCache, staged
 from covey.sampling.draw import Rule, draw_on_device
 from covey.sampling.recurrent import ExtendRecurrence
-from covey.sampling.session import count_pass, totals
+from covey.sampling.session import totals
 
 log = logging.getLogger(__name__)
 
@@ -63,15 +63,14 @@ HABITS = {
 }
 
 
-class Turn(NamedTuple):
-    """What one row brings to a step."""
+class Inputs(NamedTuple):
+    """What the rows bring to a step."""
 
-    key: Hashable
-    token: int
-    earlier: int | None
-    """In place of `token`: the row's place in the previous step, whose draw the host has not seen yet."""
-    unstoppable: bool
-    uniform: float
+    keys: Sequence[Hashable]
+    tokens: Sequence[int]
+    """Each row's token. If the host has not seen that yet, ~p, where p is the row's place in the previous step."""
+    unstoppable: Sequence[bool]
+    uniforms: Sequence[float]
 
 
 @dataclass
@@ -139,25 +138,22 @@ class Graphs:
             self._refuse(recordings.refusal)
         return recordings.replays.get(shape)
 
-    def launch(self, replay: Replay, turns: Sequence[Turn]) -> Sequence[Tensor]:
+    def launch(self, replay: Replay, given: Inputs) -> Sequence[Tensor]:
         """Reads one position for each row. Those of one prompt should be neighbours. It waits for no result."""
-        cache, size = self.cache, self._habits.pad(len(turns))
-        keys, tokens, earlier, unstoppable, uniforms = zip(*turns, strict=True)
-        rows = [cache[key] for key in keys]
-        positions = [row.prompt.next_position + row.length for row in rows]
-        sources = [self._most_rows + at if place is None else place for at, place in enumerate(earlier)]
-        fed = [cache.extend(row, 1) for row in rows]
-        places, runs = lay_out(fed)
+        cache, count, size = self.cache, len(given.keys), self._habits.pad(len(given.keys))
+        positions, *fed = cache.extend_each(given.keys)
+        places, runs = lay_out_singles(*fed)
+        tokens, bits = np.array(given.tokens), np.array(given.uniforms).view(np.int64)
+        sources = np.where(tokens < 0, ~tokens, self._most_rows + np.arange(count))
         inputs, start = np.zeros(size * sum(_FIELDS), np.int64), 0
-        bits = np.array(uniforms).view(np.int64)
-        columns: tuple[Any, ...] = tokens, sources, positions, unstoppable, bits, places, runs
+        columns: tuple[Any, ...] = tokens, sources, positions, given.unstoppable, bits, places.ravel(), runs.ravel()
         for column, fields in zip(columns, _FIELDS, strict=True):
             inputs[start : start + len(column)] = column
             start += size * fields
         cache.prepare()
         self._inputs(size).copy_(staged(torch.from_numpy(inputs), cache.device), non_blocking=True)
-        count_pass("replayed", fed)
-        return [result[: len(turns)] for result in replay()]
+        totals.update({"replayed": 1, "keys read": int(runs[:, 4].sum())})
+        return [result[:count] for result in replay()]
 
     def step(self, size: int, drawing: Drawing | None) -> Sequence[Tensor]:
         """What is recorded. With inputs of zero, every row is idle. A mixture's last result is its experts."""

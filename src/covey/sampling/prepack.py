@@ -1,13 +1,13 @@
 """Weights made ready for decoding, for the length of one call of the sampler: adapters merged, and products packed.
 
 With few rows, a library spends much of each product repacking the weights, and an adapter adds four small operations to
-it. Decoding does the same products hundreds of times, so it pays to prepare once. The model's weights never change.
+it. Decoding does the same products hundreds of times, so it pays to prepare once. The weights' values never change.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,10 @@ from covey.kernels import table
 from covey.kernels.overrides import is_foreign, override, restore
 from covey.model.network import Network
 from covey.model.quantization import dense, is_quantized
+from covey.sampling.siblings import Product, find_siblings, join
 from covey.sampling.sizing import free_bytes
 
+_JOINING = {"cuda"}
 _MERGED_SHARE = 1 / 3
 """Merged weights are a copy. If it needs more than this share of the free memory, the cache has better use for that."""
 
@@ -36,25 +38,32 @@ def prepacked(network: Network) -> Iterator[list[int]]:
     unpacked = network.dtype.itemsize * sum(layer.in_features * layer.out_features for layer in packed)
     if packed and unpacked > _MERGED_SHARE * free_bytes(network.device):
         packed = []
-    covered, addresses = {part for layer in adapted for part in layer.modules()}, []
+    copies = {layer: merged_weight(layer) for layer in adapted} | {layer: dense(layer.weight) for layer in packed}
+    covered = {part for layer in adapted for part in layer.modules()}
+    plain = [layer for layer in layers if type(layer) is nn.Linear and not is_foreign(layer) and layer not in covered]
+    weights: dict[Any, Tensor] = {layer: layer.weight for layer in plain} | copies
+    products = _join_siblings(network, weights) if network.fast and network.device.type in _JOINING else {}
     with ExitStack() as undo:
-
-        def cover(layer: nn.Module, run: Callable[..., Tensor]) -> None:
+        for layer, weight in weights.items():
+            product = products.get(layer) or table.prepack(weight.detach(), layer.bias)
+            run = (
+                partial(_run_merged, product, [*layer.active_adapters]) if layer in covered else partial(_run, product)
+            )
             override(layer, run)
             undo.callback(restore, layer, run)
+        yield [weight.data_ptr() for weight in copies.values()]
 
-        for layer in adapted:
-            weight = merged_weight(layer)
-            addresses.append(weight.data_ptr())
-            cover(layer, partial(_run_merged, table.prepack(weight, layer.base_layer.bias), [*layer.active_adapters]))
-        for layer in packed:
-            weight = dense(layer.weight)
-            addresses.append(weight.data_ptr())
-            cover(layer, partial(_run, table.prepack(weight, layer.bias)))
-        for layer in layers:
-            if type(layer) is nn.Linear and not is_foreign(layer) and layer not in covered:
-                cover(layer, partial(_run, table.prepack(layer.weight.detach(), layer.bias)))
-        yield addresses
+
+def _join_siblings(network: Network, weights: dict[Any, Tensor]) -> dict[Any, Product]:
+    products: dict[Any, Product] = {}
+    for layers in find_siblings(network.decoder):
+        if all(layer in weights for layer in layers):
+            own = [weights[layer] for layer in layers]
+            if not all(isinstance(weight, nn.Parameter) for weight in own):
+                # A parameter that moved in with a copy would keep it alive.
+                own = [weight.detach() if isinstance(weight, nn.Parameter) else weight for weight in own]
+            products |= zip(layers, join(own, [cast(Any, layer).bias for layer in layers]) or [], strict=False)
+    return products
 
 
 @torch.no_grad()
@@ -100,10 +109,10 @@ def _can_merge(layer: Any) -> bool:
     )
 
 
-def _run(product: Callable[[Tensor], Tensor], layer: nn.Module, forward: Any, inputs: Tensor) -> Tensor:
+def _run(product: Product, layer: nn.Module, forward: Any, inputs: Tensor) -> Tensor:
     return product(inputs)
 
 
-def _run_merged(product: Callable[[Tensor], Tensor], names: list[str], layer: Any, forward: Any, inputs: Tensor) -> Any:
+def _run_merged(product: Product, names: list[str], layer: Any, forward: Any, inputs: Tensor) -> Any:
     """An intervention may switch adapters for a pass of its own."""
     return forward(inputs) if layer.disable_adapters or layer.active_adapters != names else product(inputs)

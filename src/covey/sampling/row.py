@@ -47,6 +47,8 @@ class Row:
         self._room = room
         self._read = 0
         """The first position of the rollout that the model has yet to read."""
+        self._start = 0
+        """Where the last segment begins."""
         self._restarted = False
         self._vectors: list[tuple[int, Tensor]] = []
         """The last segment's splices, by position. A row that is put back reads them again."""
@@ -90,7 +92,8 @@ class Row:
         """Begins a new segment, whose context is the prompt and then `history`."""
         if not history:
             raise ValueError("A new segment needs at least one token of history.")
-        self.rollout.restarts.append(len(self.rollout.tokens))
+        self._start = len(self.rollout.tokens)
+        self.rollout.restarts.append(self._start)
         self._vectors = []
         self.rewind()
         self.force(history, kind, counted=False)
@@ -103,12 +106,12 @@ class Row:
         """Goes on although the response has just ended."""
         self.rollout.stop = None
 
-    # The engine's side.
+    # The engine's side. Most of it runs for every token of every row, while a GPU waits for its next step.
 
     @property
     def context(self) -> int:
         """The positions that follow the prompt, in the last segment."""
-        return len(self.rollout.tokens) - (self.rollout.restarts or [0])[-1]
+        return len(self.rollout.tokens) - self._start
 
     @property
     def read(self) -> int:
@@ -124,16 +127,24 @@ class Row:
 
     def rewind(self) -> None:
         """The model has forgotten all but the prompt."""
-        self._read, self._restarted = (self.rollout.restarts or [0])[-1], True
+        self._read, self._restarted = self._start, True
 
     def accept(self, token: int, logprob: float) -> None:
-        self._append([token])
-        self.rollout.sampled[-1], self.rollout.logprobs[-1] = True, logprob
+        rollout = self.rollout
+        rollout.tokens.append(token)
+        rollout.sampled.append(True)
+        rollout.logprobs.append(logprob)
         self.length += 1
+
+    def go_straight_on(self) -> bool:
+        """Whether the row goes on with just one token to read, which then counts as read."""
+        if straight := self.waiting is None and self.rollout.stop is None and self.unread_tokens == 1:
+            self._read += 1
+        return straight
 
     def enforce_limits(self) -> None:
         rollout = self.rollout
-        excess = -1 if self._room is None else self.context - self._room
+        excess = -1 if self._room is None else len(rollout.tokens) - self._start - self._room
         if excess > 0:
             rollout.truncate(len(rollout.tokens) - excess)
         if rollout.stop is None and self.waiting is None and (self.length >= self.limit or excess >= 0):

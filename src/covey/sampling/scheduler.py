@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from covey.sampling import cache
 from covey.sampling.cache import count_pages
 
 R = TypeVar("R", bound=Hashable)
@@ -91,7 +92,8 @@ class Scheduler(Generic[R]):
         """Of the rows that want to reach these lengths, those that may."""
         claims = self._claims
         running = dict.fromkeys([row for row in lengths if row in claims][: self._most_rows])
-        for row in running:
+        full = cache.PAGE
+        for row in [row for row in running if not 0 <= claims[row] * full - lengths[row] < full]:
             self._claim(row, lengths[row])
         while self.used > self.pages and len(claims) > bool(running):
             overdue, longest = self._overdue(), max(running, key=lengths.__getitem__, default=None)

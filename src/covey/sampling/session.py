@@ -24,12 +24,6 @@ totals: Counter[str] = Counter()
 "keys read", in which the rows of a prompt count its keys once."""
 
 
-def count_pass(kind: str, rows: Sequence[Fed]) -> None:
-    prompts = {row.prompt_slot: row.prompt_length for row in rows}
-    totals[kind] += 1
-    totals["keys read"] += sum(prompts.values()) + sum(row.length + row.positions for row in rows)
-
-
 class Session(Protocol):
     """The model's memory of the rows in flight, each under a key of the caller's choosing."""
 
@@ -99,7 +93,9 @@ class FastSession:
             for at, spliced in feeds[key].vectors:
                 vectors[span[at] : span[at] + len(spliced)] = spliced
         self.cache.prepare()
-        count_pass("eager", fed)
+        prompts = {row.prompt_slot: row.prompt_length for row in fed}
+        totals["eager"] += 1
+        totals["keys read"] += sum(prompts.values()) + sum(row.length + row.positions for row in fed)
         embedded, step = Embedded(vectors, torch.tensor(positions, device=device), ids), Step.of(fed, device)
         return spans, self._decode(embedded, Extend(self.cache, step), edits, ExtendRecurrence(self.cache.states, step))
 

@@ -82,13 +82,13 @@ def steer_to_end(actor: Actor, engine: Engine, settings: RolloutConfig) -> None:
             entered = engine.admit()
             live += len(entered)
             woken = _wake(waiting, engine.patience if len(waiting) == live else 0) if waiting else []
-            due = [*(_accept(draw, actor.stop_ids, settings) for draw in draws), *woken, *entered]
+            due = [*_accept(draws, actor.stop_ids, settings.min_new_tokens), *woken, *entered]
             for intervention in interventions:
                 intervention.steer([row for row in due if row.waiting is None])
             for row in due:
                 row.enforce_limits()
-                live -= row.done
-            waiting = [row for row in dict.fromkeys([*waiting, *due]) if row.waiting is not None]
+            live -= len([row for row in due if row.rollout.stop is not None and row.done])
+            waiting = list(dict.fromkeys([row for row in (*waiting, *due) if row.waiting is not None]))
             draws = engine.advance(due)
 
 
@@ -106,15 +106,15 @@ def _wake(rows: list[Row], patience: float) -> list[Row]:
     return woken
 
 
-def _accept(draw: Draw, stop_ids: tuple[int, ...], settings: RolloutConfig) -> Row:
-    row, token, logprob, candidates = draw
-    if not math.isfinite(logprob):
-        raise RunError("The model's logits are not finite. If training made them so, lower train.lr.")
-    if candidates:
-        row.rollout.candidates[len(row.rollout.tokens)] = candidates
-    if row.length < settings.min_new_tokens:
-        row.rollout.stoppable_from = len(row.rollout.tokens) + 1
-    row.accept(token, logprob)
-    if token in stop_ids:
-        row.finish()
-    return row
+def _accept(draws: list[Draw], stop_ids: tuple[int, ...], min_length: int) -> list[Row]:
+    for row, token, logprob, candidates in draws:
+        if not math.isfinite(logprob):
+            raise RunError("The model's logits are not finite. If training made them so, lower train.lr.")
+        if candidates:
+            row.rollout.candidates[len(row.rollout.tokens)] = candidates
+        if row.length < min_length:
+            row.rollout.stoppable_from = len(row.rollout.tokens) + 1
+        row.accept(token, logprob)
+        if token in stop_ids:
+            row.finish()
+    return [draw.row for draw in draws]

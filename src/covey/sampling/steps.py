@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import count, repeat
 from typing import cast
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from covey.config.rollout import RolloutConfig
 from covey.sampling.draw import Rule, draw_from_logits
-from covey.sampling.graphs import Drawing, Graphs, Turn
+from covey.sampling.graphs import Drawing, Graphs, Inputs
 from covey.sampling.routing import Read, RoutingLog
 from covey.sampling.row import Feed, Row
 from covey.sampling.session import Session
@@ -25,6 +25,8 @@ from covey.sampling.steering import Actor, Draw
 
 _MOST_FORCED = 8
 """On a GPU, up to this many unread tokens go through the graph, one a step. That costs less than an eager pass."""
+_new = tuple.__new__
+"""Makes a named tuple in half the time that its constructor takes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -50,7 +52,7 @@ class _Flight:
         if self._copied is not None:
             self._copied.synchronize()
         tokens, logprobs = (result.tolist() for result in self._results)
-        return [Draw(row, tokens[at], logprobs[at]) for row, at in self.places.items()]
+        return [_new(Draw, (row, tokens[at], logprobs[at], None)) for row, at in self.places.items()]
 
 
 class Steps:
@@ -78,24 +80,24 @@ class Steps:
         for row in rows:
             self._tickets[row].first_logits = logits
 
-    def take_back(self, row: Row) -> None:
-        """After steering, which may have ended the row, set it aside or added to it."""
-        goes_on = row.waiting is None and not row.done
-        if self._graphs and row in self._flight.places:
-            if goes_on and row.unread_tokens == 1:
-                row.take_feed()
-                return
-            del self._flight.places[row]
-            self._graphs.cache.forget(row, 1)
-        if row.done:
-            del self._tickets[row]
-        elif goes_on:
-            ticket = self._tickets[row]
-            logits, ticket.first_logits = ticket.first_logits, None
-            if logits is None or row.pending:
-                self._ready[row] = None
-            else:
-                self._fresh[row] = logits
+    def take_back(self, rows: list[Row]) -> list[Row]:
+        """After steering, which may end a row, set it aside or add to it. Returns those with no draw under way."""
+        flying = self._flight.places
+        grounded = [row for row in rows if not (row in flying and row.go_straight_on())]
+        for row in grounded:
+            if self._graphs and row in flying:
+                del flying[row]
+                self._graphs.cache.forget(row, 1)
+            if row.done:
+                del self._tickets[row]
+            elif row.waiting is None:
+                ticket = self._tickets[row]
+                logits, ticket.first_logits = ticket.first_logits, None
+                if logits is None or row.pending:
+                    self._ready[row] = None
+                else:
+                    self._fresh[row] = logits
+        return grounded
 
     def lengths(self) -> dict[Row, int]:
         """The rows that could run now, each with the positions that it would then hold after its prompt."""
@@ -126,21 +128,21 @@ class Steps:
             self._tickets[row].uniform = row.rng.random()
         return flight
 
-    def _run_graph(self, graphs: Graphs, rows: list[Row], ahead: dict[Row, int]) -> list[Draw] | None:
+    def _run_graph(self, graphs: Graphs, joining: list[Row], ahead: dict[Row, int]) -> list[Draw] | None:
         """Each row reads one token: for a row in `ahead`, the one that is now being drawn. None if no graph serves."""
-        usual = all(self._tickets[row].rule == self._rule and not row.alternatives for row in (*ahead, *rows))
+        usual = all(self._tickets[row].rule == self._rule and not row.alternatives for row in joining)
         drawing = self._drawing if usual else None
         # A draw outside the graph ends at once, and must not overtake the row's last.
-        rows = [*ahead, *rows] if drawing else rows
+        rows = [*ahead, *joining] if drawing else [*joining]
         if not rows or (replay := graphs.find(len(rows), drawing)) is None:
             return None
-        rows.sort(key=lambda row: graphs.cache[row].prompt.slot)
-        turns = []
-        for row in rows:
-            ticket, place = self._tickets[row], ahead.get(row)
-            token = row.take_feed(1).tokens[0] if place is None else 0
-            turns.append(Turn(row, token, place, row.length + (row in ahead) < ticket.min_length, ticket.uniform))
-        results, places = graphs.launch(replay, turns), self._caught_up(rows)
+        if joining:
+            rows.sort(key=lambda row: graphs.cache[row].prompt.slot)
+        tickets = [self._tickets[row] for row in rows]
+        tokens = [~ahead[row] if row in ahead else row.take_feed(1).tokens[0] for row in rows]
+        short = [row.length + (row in ahead) < ticket.min_length for row, ticket in zip(rows, tickets, strict=True)]
+        results = graphs.launch(replay, Inputs(rows, tokens, short, [ticket.uniform for ticket in tickets]))
+        places = self._caught_up(rows) if joining else dict(zip(rows, count()))
         if self._actor.network.routers:
             *results, experts = results
             self.routing.add((Read(row.rollout, row.read - (row not in ahead), 1) for row in rows), experts)

@@ -3,7 +3,6 @@
 The formulas are those of `cpu/layers.c`. Counts of rows are not specialised on, so no new batch size compiles anything.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,8 +30,9 @@ def norm(states: Tensor, weight: Tensor, epsilon: float, centred: bool = False) 
     fits = _alike(states, weight) and weight.shape == (width,) and width <= _WIDEST
     if not (fits and trusted("CUDA's RMS norm", (states.device, width, centred), states.dtype, compare)):
         return None
-    run: Callable[..., Tensor] = _Norm.apply if torch.is_grad_enabled() else _norm
-    return cheap(lambda *tensors: run(*tensors, epsilon, centred), states.contiguous(), weight.contiguous())
+    if not torch.is_grad_enabled():
+        return _norm(states, weight.contiguous(), epsilon, centred)
+    return cheap(lambda *tensors: _Norm.apply(*tensors, epsilon, centred), states.contiguous(), weight.contiguous())
 
 
 def gate(gates: Tensor, ups: Tensor) -> Tensor | None:
@@ -80,8 +80,13 @@ def _warps(columns: int) -> int:
 
 
 def _norm(states: Tensor, weight: Tensor, epsilon: float, centred: bool) -> Tensor:
-    output, rows, tile = torch.empty_like(states), states.numel() // len(weight), _norm_tile(len(weight))
-    _norm_forward[(triton.cdiv(rows, tile["ROWS"]),)](states, weight, output, rows, epsilon, centred, **tile)
+    """[1, T, heads, D] may be a part of a wider product's rows, and is then read where it lies."""
+    output, rows, tile = states.new_empty(states.shape), states.numel() // len(weight), _norm_tile(len(weight))
+    if not states.is_contiguous() and states.dim() == 4 and len(states) == 1 and states[0, 0].is_contiguous():
+        layout = states.stride(1), states.shape[2]
+    else:
+        states, layout = states.contiguous(), (len(weight), 1)
+    _norm_forward[(triton.cdiv(rows, tile["ROWS"]),)](states, weight, output, rows, epsilon, *layout, centred, **tile)
     return output
 
 
@@ -104,12 +109,13 @@ class _Norm(torch.autograd.Function):
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward(
-    states, weight, output, rows, epsilon,
+    states, weight, output, rows, epsilon, stride, HEADS: tl.constexpr,
     CENTRED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
-    x = tl.load(states + at, inside, other=0.0).to(tl.float32)
+    source = states + (row // HEADS).to(tl.int64) * stride + row % HEADS * WIDTH + column
+    x = tl.load(source, inside, other=0.0).to(tl.float32)
     w = tl.load(weight + column, column < WIDTH, other=0.0).to(tl.float32)
     unit = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
     if CENTRED:
