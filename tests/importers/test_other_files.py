@@ -112,6 +112,21 @@ def test_verls_tower_adapter_template_and_reward(imported):
     assert config.rewards[0].name == "score.py:compute_score"
 
 
+@pytest.mark.parametrize(("given", "name"), [("own.py", "own.py:main"), ("math.py:mine", "math.py:mine")])
+def test_an_easyr1_reward_of_ones_own_is_kept_with_its_options(imported, given, name):
+    reward = f"worker.reward.reward_function={given} worker.reward.reward_function_kwargs.format_weight=0.2 "
+    config = imported(EASYR1 + reward + "algorithm.online_filtering=true algorithm.filter_key=accuracy").config
+
+    assert [(entry.name, entry.options) for entry in config.rewards] == [(name, {"format_weight": 0.2})]
+    assert config.objective.keep_by == "accuracy"
+
+
+@pytest.mark.parametrize(("more", "expected"), [("", "nf4"), ("--bnb_4bit_quant_type fp4", None)])
+def test_trls_qlora_is_kept(imported, more, expected):
+    result = imported(f"python grpo.py --model_name_or_path org/m --num_generations 8 --use_peft --load_in_4bit {more}")
+    assert result.config.model.quantization == expected
+
+
 def test_easyr1s_filter_is_kept(imported):
     on = EASYR1 + "algorithm.online_filtering=true "
     usual = imported(on).config.objective

@@ -75,6 +75,15 @@ def test_easyr1s_and_verls_signatures(function):
     assert [rollout.notes for rollout in group.rollouts] == [{"accuracy": 1}, {"accuracy": 0}]
 
 
+@pytest.mark.parametrize(
+    ("kind", "body"), [("sequential", "len(data['response'])"), ("batch", "[len(one['response']) for one in data]")]
+)
+def test_a_file_with_easyr1s_reward_type_names_its_parameter_freely(tmp_path, kind, body):
+    (tmp_path / f"{kind}.py").write_text(f"REWARD_TYPE = {kind!r}\ndef main(data, **more):\n    return {body}\n")
+    [group] = score([f"{tmp_path}/{kind}.py:main"], ["4", "567"], count=0)
+    assert group.totals == [1, 3]
+
+
 ASYNC = """
 import asyncio
 flying = peak = 0

@@ -1,6 +1,7 @@
 """EasyR1's settings, under their older and their current names."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from covey.importers import shared
@@ -163,10 +164,16 @@ def _rewards(ledger: Ledger) -> None:
     if name in ledger.mapped:  # It is the recipe's own.
         return
     # Either a bare name, or `folder/name.py:function`.
-    function = re.sub(r".*/|\.py(:.*)?", "", str(ledger.take(name, "rewards", "math")))
-    ledger.settings["rewards"] = _REWARDS.get(function, [])
-    if function not in _REWARDS:
-        ledger.refuse(name, "give it TRL's signature, and name it in rewards as file.py:function")
+    file, _, function = str(ledger.take(name, "rewards", "math")).partition(":")
+    if (stock := Path(file).stem) in _REWARDS and function in ("", "compute_score"):
+        ledger.settings["rewards"] = _REWARDS[stock]
+        ledger.notes.append(f"Built-in rewards stand for EasyR1's {stock}. If you edited its file, name it in rewards.")
+    elif file.endswith(".py"):
+        options = {key.rpartition(".")[2]: ledger.take(key, "rewards") for key in ledger.pending(f"{name}_kwargs.*")}
+        ledger.settings["rewards"] = [{"name": f"{ledger.find(file) or file}:{function or 'main'}", "options": options}]
+    else:
+        ledger.settings["rewards"] = []
+        ledger.refuse(name, "name it in rewards as file.py:function")
 
 
 def _filter(ledger: Ledger) -> None:
@@ -176,7 +183,7 @@ def _filter(ledger: Ledger) -> None:
     ledger.settings["objective.keep_between"] = [ledger.take(n, "objective.keep_between", v) for n, v in bounds.items()]
     score = str(ledger.take("algorithm.filter_key", "objective.keep_by", "overall"))
     # EasyR1's own reward functions call `accuracy` what is `math` here.
-    renamed = {"overall": None} | ({"accuracy": "math"} if ledger.settings.get("rewards") else {})
+    renamed = {"overall": None} | ({"accuracy": "math"} if ledger.settings.get("rewards") in _REWARDS.values() else {})
     ledger.settings["objective.keep_by"] = renamed.get(score, score)
 
 

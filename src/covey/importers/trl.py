@@ -131,6 +131,8 @@ def _model(ledger: Ledger) -> None:
         names = {"lora_r": "rank", "lora_alpha": "alpha", "use_rslora": "rank_stabilised"}
         ledger.follow(Rules(copied={name: f"model.lora.{key}" for name, key in names.items()}))
         ledger.copy("lora_target_modules", "model.lora.targets", shared.lora_targets)
+        if ledger.get("load_in_4bit") and ledger.take("bnb_4bit_quant_type", "model.quantization", "nf4") == "nf4":
+            ledger.copy("load_in_4bit", "model.quantization", lambda _: "nf4")
     else:
         ledger.dismiss("lora_* use_rslora", "use_peft is off")
     betas = [ledger.take(f"adam_beta{n}", "train.betas", default) for n, default in ((1, 0.9), (2, 0.999))]

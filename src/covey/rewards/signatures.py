@@ -33,8 +33,8 @@ class Signature:
         self._required = [p.name for p in named if p.default is p.empty]
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._bound = set(function.keywords) if isinstance(function, partial) else set()
-        forms = _FORMS.items() if "completions" not in self.names else ()
-        self._form, self.is_single = next((form for key, form in forms if key in self.names), (_trl, False))
+        other = next((form for key, form in _FORMS.items() if key in self.names), _declared(function, self._required))
+        self._form, self.is_single = (_trl, False) if "completions" in self.names or not other else other
         self.is_trl = self._form is _trl
         self.takes_environments = self.is_trl and self._takes("environments")
 
@@ -109,6 +109,15 @@ def _verl(prompt: Prompt, rollouts: Sequence[Rollout]) -> dict[str, Any]:
 def _easyr1(prompt: Prompt, rollouts: Sequence[Rollout]) -> dict[str, Any]:
     text, length = rollouts[0].text, len(rollouts[0].completion)
     return {"reward_input": {"response": text, "response_length": length, "ground_truth": prompt.row.get("answer")}}
+
+
+def _declared(function: Callable[..., Any], required: list[str]) -> tuple[_Form, bool] | None:
+    """EasyR1 passes its input by position, so the parameter has any name. The file's `REWARD_TYPE` tells its form."""
+    kind = getattr(function, "__globals__", {}).get("REWARD_TYPE")
+    if kind not in ("sequential", "batch") or not required:
+        return None
+    form, is_single = _FORMS["reward_input" if kind == "sequential" else "reward_inputs"]
+    return (lambda *given: dict(zip(required, form(*given).values(), strict=False))), is_single
 
 
 def _predicted(name: str) -> _Form:
