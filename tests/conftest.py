@@ -2,6 +2,9 @@ import os
 
 # Tiny models gain nothing from threads, and test processes run side by side.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Expected values are tensors on the CPU.
+if not {"COVEY_TEST_GPU", "COVEY_TEST_VLLM"} & os.environ.keys():
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 import pytest
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +31,24 @@ def check_qwen(findings: Findings) -> None:
 
 
 def check_families(findings: Findings) -> None:
-    """Capped scores and a window; sinks and experts; recurrent layers."""
+    """Capped scores and a window; sinks and experts."""
     compare(findings, "gemma2-2b", num_hidden_layers=2, sliding_window=16, attn_logit_softcapping=1.0)
-    compare(findings, "gpt-oss-20b", num_hidden_layers=2, sliding_window=16, num_local_experts=4)
+    # In float32, PyTorch's product for experts reads their loads into the host, which no graph can do.
+    compare(findings, "gpt-oss-20b", ["bfloat16"], num_hidden_layers=2, sliding_window=16, num_local_experts=4)
+
+
+def check_hybrid(findings: Findings) -> None:
+    """A part of its own, since flash-linear-attention tunes each of its kernels at first use."""
     compare(
         findings, "hybrid", vocab_size=49152, layer_types=["linear_attention", "full_attention"], num_hidden_layers=2
     )
 
 
-def compare(findings: Findings, name: str, **changes: Any) -> None:
+def compare(findings: Findings, name: str, dtypes: Sequence[str] = ("float32", "bfloat16"), **changes: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder), name, **changes | (TINY if findings.tiny else {}))
         stock = _load(findings, model, "float32", "plain")
-        for dtype in ("float32", "bfloat16"):
+        for dtype in dtypes:
             label = f"{name} in {dtype}"
             with findings.without_fallback(label):
                 policy = _load(findings, model, dtype, "fast")

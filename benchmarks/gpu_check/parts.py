@@ -22,6 +22,7 @@ PEERS = {"vllm": "sampling", "trl": "step", "trl-vllm": "step"}
 PARTS: dict[str, Callable[[Findings], None]] = {
     "parity": parity.check_qwen,
     "families": parity.check_families,
+    "hybrid": parity.check_hybrid,
     "recipes": steps.check_recipes,
     "sharding": steps.check_sharding,
 }
