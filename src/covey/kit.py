@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from covey.episodes.turns import Turns as Turns
     from covey.errors import require_extra as require_extra, suggest as suggest
     from covey.evaluation.scores import estimate as estimate, sample_held_out as sample_held_out
-    from covey.evaluation.statistics import interval as interval
+    from covey.evaluation.statistics import Comparison as Comparison, compare as compare, interval as interval
     from covey.grading.extract import answer_block as answer_block, last_boxed as last_boxed
     from covey.grading.maths import equivalent as equivalent, final_answer as final_answer, gold_answer as gold_answer
     from covey.media.conversation import with_request as with_request
