@@ -30,6 +30,7 @@ def test_following_and_utilisation_count_only_unaided_ends_within_the_budget():
 
     assert measure(100, outcomes) == {
         "accuracy": 0.75,
+        "accuracy_within": 0.25,
         "following": 0.5,
         "utilisation": 0.75,
         "length": 85,

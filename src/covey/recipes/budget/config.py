@@ -90,7 +90,7 @@ class BudgetSection(Section):
 class SweepConfig(EvalConfig):
     budgets: list[PositiveInt] = Field(default=[2000, 4000, 6000], min_length=1)
     """Every held-out problem is answered at each of these."""
-    score: Literal["accuracy", "following"] = "accuracy"
+    score: Literal["accuracy", "following", "accuracy_within"] = "accuracy"
     """The measure whose mean over the budgets is reported as `score`."""
 
 

@@ -13,12 +13,12 @@ _INVERSES = {"+": "-", "-": "+", "*": "/", "/": "*"}
 def write_demo_data(folder: Path) -> None:
     train, held_out = word_problems(train=900, held_out=200)
     traces, problems = train[:600], train[600:]
-    write_rows(folder / "traces.jsonl", [_worked(row, number % len(BUDGETS)) for number, row in enumerate(traces)])
+    write_rows(folder / "traces.jsonl", [worked(row, number % len(BUDGETS)) for number, row in enumerate(traces)])
     write_rows(folder / "train.jsonl", problems)
     write_rows(folder / "eval.jsonl", held_out)
 
 
-def _worked(row: dict[str, Any], detail: int) -> dict[str, Any]:
+def worked(row: dict[str, Any], detail: int) -> dict[str, Any]:
     """The trace opens by restating its budget, which lets a small model learn the link from a few hundred rows."""
     first, sign, second, _, answer = row["equation"].split()
     reasoning = [

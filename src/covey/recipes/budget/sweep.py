@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_SCORES = ("accuracy", "accuracy_within", "following")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -36,13 +38,20 @@ class Outcome:
         length = rollout.notes.get("length_before_answer", len(rollout.tokens))
         return cls(correct, length, rollout.stop == "stop" and not rollout.notes["forced_answer"])
 
+    def follows(self, budget: int) -> bool:
+        return self.unaided and self.length <= budget
+
 
 def measure(budget: int, outcomes: Sequence[Outcome]) -> dict[str, float | None]:
-    """`following` is the share that ended unaided within B, and `utilisation` is the mean L / B of those."""
+    """`following` is the share that ended unaided within B, and `utilisation` is the mean L / B of those.
+
+    `accuracy_within` counts only those as right.
+    """
     graded = [outcome.correct for outcome in outcomes if outcome.correct is not None]
-    within = [outcome.length for outcome in outcomes if outcome.unaided and outcome.length <= budget]
+    within = [outcome.length for outcome in outcomes if outcome.follows(budget)]
     return {
         "accuracy": fmean(graded) if graded else None,
+        "accuracy_within": _mean(o.correct and o.correct * o.follows(budget) for o in outcomes),
         "following": len(within) / len(outcomes),
         "utilisation": fmean(within) / budget if within else None,
         "length": fmean(outcome.length for outcome in outcomes),
@@ -62,7 +71,7 @@ def evaluate(stage: Stage[BudgetConfig], task: BudgetTask) -> dict[str, Any]:
     stage.world.on_main(lambda: report.publish(table, stage.folder / "sweeps" / name))
 
     scores = [_mean(measure(b, outcomes[problem, b])[config.eval.score] for b in budgets) for problem in problems]
-    means = {key: _mean(row[key] for row in table.values()) for key in ("accuracy", "following")}
+    means = {key: _mean(row[key] for row in table.values()) for key in _SCORES}
     return (
         estimate(scores, task)
         | {"metric": config.eval.score}
