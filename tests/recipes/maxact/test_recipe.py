@@ -82,6 +82,15 @@ def test_evaluation_matches_the_stock_model_on_the_greedy_texts(run):
     assert min(abs(cosines[range(6), swap].mean() - result.evals[-1]["shuffled"]) for swap in swaps) < 1e-5
 
 
+def test_the_gap_is_the_score_less_that_with_shuffled_directions(run):
+    result, _ = run
+
+    row = covey.evaluate(result, "maxact.eval.score=gap", compare=False)
+
+    assert row["metric"] == "gap"
+    assert row["score"] == pytest.approx(result.evals[-1]["score"] - result.evals[-1]["shuffled"], abs=1e-5)
+
+
 def test_covey_eval_repeats_the_runs_figures_and_pairs_them_with_the_start(run, cli):
     result, _ = run
 

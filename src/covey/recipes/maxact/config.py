@@ -64,6 +64,8 @@ class ActivationRewardConfig(Section):
 
 
 class DirectionEvalConfig(Section):
+    score: Literal["cosine", "gap"] = "cosine"
+    """What is reported as `score`: a text's peak cosine, or that less its peak with another text's direction."""
     temperature: PositiveFloat = 0.75
     """The temperature of the `eval.samples` texts of which the best is scored."""
     random: NonNegativeInt = 64

@@ -36,6 +36,11 @@ class _Outcome:
     """The cosine of the same texts with another direction of the same family."""
     blank: bool
 
+    def score(self, measure: str) -> float | None:
+        if measure == "cosine":
+            return self.cosine
+        return None if self.shuffled is None else self.cosine - self.shuffled
+
 
 def evaluate(stage: Stage[MaxactConfig], task: Task) -> dict[str, Any]:
     config, settings = stage.config, stage.config.maxact.eval
@@ -44,13 +49,13 @@ def evaluate(stage: Stage[MaxactConfig], task: Task) -> dict[str, Any]:
     count = min(len(task), config.eval.limit or len(task))
 
     single = _attempt(stage, scorer, task, count, 1, config.eval.temperature)
-    row = estimate([o.cosine for o in single]) | {"metric": "cosine"} | _summary(single, sae)
+    row = estimate([o.score(settings.score) for o in single]) | {"metric": settings.score} | _summary(single, sae)
     row["distinct_texts"] = len({o.text for o in single}) / count
     if maxima := [o.record["corpus_max_cos"] for o in single if o.record.get("corpus_max_cos") is not None]:
         row["corpus_max"] = fmean(maxima)
     if (samples := config.eval.samples) > 1:
         best = _attempt(stage, scorer, task, count, samples, settings.temperature)
-        measures = _mean("score", [o.cosine for o in best]) | _summary(best, sae)
+        measures = _mean("score", [s for o in best if (s := o.score(settings.score)) is not None]) | _summary(best, sae)
         row |= {f"best_of_{samples}/{name}": value for name, value in measures.items()}
     if settings.random:
         entries = [Entry(vector, {}) for vector in random_directions(settings.random, scorer.width, 1)]
