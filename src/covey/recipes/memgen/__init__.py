@@ -139,9 +139,7 @@ class Memgen(Recipe[MemgenConfig]):
 
     def write_demo_data(self, config: MemgenConfig, folder: Path) -> None:
         train, held_out = word_problems(train=1000, held_out=100)
-        for row in train:
-            row["target"] = f"{_OPERATIONS[row['equation'].split()[1]]}. {row['equation']}."
-        write_rows(folder / "train.jsonl", train)
+        write_rows(folder / "train.jsonl", [with_target(row) for row in train])
         write_rows(folder / "eval.jsonl", held_out)
 
     def load(self, config: MemgenConfig, folder: Path, device: torch.device) -> Policy:
@@ -171,6 +169,11 @@ class Memgen(Recipe[MemgenConfig]):
             Text.assemble(printable(rollout.text), (f"\n[insertions: {rollout.notes['insertions']}]", "dim"))
             for rollout in group.rollouts
         ]
+
+
+def with_target(row: dict[str, Any]) -> dict[str, Any]:
+    """A generated word problem, with a response to imitate such as `Add. 7 + 3 = 10.`"""
+    return row | {"target": f"{_OPERATIONS[row['equation'].split()[1]]}. {row['equation']}."}
 
 
 def _check_trigger_stage(config: MemgenConfig) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,10 @@ _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 _ROWS = {"warm": 32, "train": 64, "eval": 100}
 
 
-def write_counting(folder: Path) -> None:
-    """Three files in open-r1-multimodal's columns. No picture is in two of them, and counts are balanced."""
+def write_counting(folder: Path, sizes: Mapping[str, int] = _ROWS) -> None:
+    """A file for each split, in open-r1-multimodal's columns. No picture is in two of them, and counts are balanced."""
     (folder / "pictures").mkdir()
-    for split, size in _ROWS.items():
+    for split, size in sizes.items():
         rng = random.Random(split)
         counts = [_COUNTS[number % len(_COUNTS)] for number in range(size)]
         # The warm start teaches only the format: its answers are dealt out evenly, whatever the picture shows.
