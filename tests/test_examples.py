@@ -1,5 +1,6 @@
 """The examples run as their docstrings say, and the config reference is current."""
 
+import json
 import re
 import runpy
 import sys
@@ -41,6 +42,19 @@ def test_a_method_outside_the_package_trains_and_generates(tiny_run):
     assert {-3, 3} & advantages and advantages <= set(range(-3, 4))
     assert "\nThe answer is" in covey.generate(run, "a")[0].rollouts[0].text
     assert len(file.read_text().splitlines()) < 80
+
+
+@pytest.mark.slow
+def test_reasoning_gyms_scorer_pays_the_right_answer_and_trains(tiny_model, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("reasoning_gym")
+    monkeypatch.setattr(sys, "argv", ["gym.py", str(tmp_path), f"model.name={tiny_model}", "train.steps=1"])
+
+    example = runpy.run_path(str(EXAMPLES / "gym.py"), run_name="__main__")
+
+    assert json.loads(capsys.readouterr().out)["comparison"]["n"] == 100
+    row = example["distinct_rows"]()[0]
+    replies = [[covey.Turn("assistant", text)] for text in (f"It is {row['answer']}.", "It is 1000.")]
+    assert example["gym_score"](replies, [row["entry"]] * 2) == [1, 0]
 
 
 def test_the_config_reference_is_current():
