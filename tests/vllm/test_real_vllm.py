@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import pytest
+import torch
 import transformers as hf
 
 import covey
@@ -44,6 +45,29 @@ def test_a_run_learns_through_vllm_as_it_does_natively(settings, tmp_path):
     assert served[0]["reward"] < 0.55
     assert min(served[-1]["reward"], native[-1]["reward"]) > 0.9
     assert max(row["logprob_gap"] for row in served) < 1e-3
+
+
+def test_vllm_draws_and_stops_as_the_native_sampler_does_whatever_the_generation_config(settings):
+    """The gap check cannot see these: a biased draw or a missed stop still reports true log-probabilities."""
+    defaults = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 5.0, "max_new_tokens": 2}
+    hf.GenerationConfig(eos_token_id=[tiny.END, tiny.STOP], **defaults).save_pretrained(settings["model.name"])
+    trainer = tiny.make_trainer(settings, tiny.UNEVEN, "train.lr=1e-2")
+    stage, prompts = trainer.stage, tiny.make_prompts(range(5, 25))
+
+    [group] = stage.sampler.sample(prompts[:1], tiny.settings(group_size=1000, max_new_tokens=1, temperature=0.5))
+    stock = hf.AutoModelForCausalLM.from_pretrained(settings["model.name"]).requires_grad_(False)
+    logprobs = (stock(torch.tensor([prompts[0].tokens])).logits[0, -1] / 0.5).log_softmax(-1)
+    drawn = logprobs[[rollout.tokens[0] for rollout in group.rollouts]]
+    assert abs(drawn.mean() - logprobs.exp() @ logprobs) < 4 * drawn.std() / len(drawn) ** 0.5
+
+    trainer.step()
+    greedy = tiny.settings(group_size=1, temperature=0)
+    native, served = (
+        [(group.rollouts[0].tokens, group.rollouts[0].stop) for group in sampler.sample(prompts, greedy)]
+        for sampler in (stage.policy, stage.sampler)
+    )
+    assert served == native
+    assert {stop for _, stop in served} == {"stop", "length"}
 
 
 class Steering(Intervention):
