@@ -16,13 +16,17 @@ from .page import write_page
 _ROOT = Path(__file__).parents[1]
 
 
+def seeds(text: str) -> list[int]:
+    return [int(seed) for seed in text.split(",")]
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m evidence", description=__doc__)
     add = parser.add_argument
     add("words", nargs="*", metavar="EXPERIMENT|KEY=VALUE", help="all experiments if none; settings of the RL stage")
     add("--split", choices=("tune", "test"), default="test", help="where arms are scored (default: test)")
-    add("--seeds", type=int, nargs="+", default=SEEDS)
-    add("--arms", nargs="+", help="start, rl, control or a rival's name (default: all)")
+    add("--seeds", type=seeds, default=SEEDS, help="with commas between them (default: 0,1)")
+    add("--arms", type=lambda text: text.split(","), help="of start, rl, control and any rival (default: all)")
     add("--page-only", action="store_true", help="run nothing")
     add("--runs", type=Path, default=_ROOT / "runs" / "evidence", help="the folder for data and weights")
     add("--results", type=Path, default=_ROOT / "evidence" / "results")

@@ -37,7 +37,7 @@ class Dissect(Hook):
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         sampled = [torch.tensor(stage.policy.choices(rollout)) for rollout in rollouts]
         advantages = [advantage for group in groups for advantage in group.advantages]
-        found = {}
+        found: dict[str, float] = {}
         for label, (part, share) in _PARTS.items():
             for name, tensor in mixed.tensors.items():
                 tensor.copy_(before[name].lerp(after.tensors[name], share if part in name else 0.0))

@@ -129,7 +129,7 @@ def test_no_direction_is_in_two_splits(shrunk, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["grpo", "train.lr=1"], "Add --split tune"),
+        (["grpo", "--seeds", "0,1", "train.lr=1"], "Add --split tune"),
         (["grpo", "--split=tune", "eval.limit=1"], "so that they can be paired"),
         (["maxakt"], "maxact"),
         (["grpo", "--arms", "grpo"], "no arm 'grpo'"),
