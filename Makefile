@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 VLLM_BIN ?= .venv-vllm/bin
 
-.PHONY: demo test lint bench gpu-check gpu-check-offline gpu-wheels test-kills test-nodes test-slow test-slurm test-vllm
+.PHONY: demo test lint bench evidence gpu-check gpu-check-offline gpu-wheels test-kills test-nodes test-slow test-slurm test-vllm
 
 demo: .venv/.installed
 	$(BIN)/covey demo $(ARGS)
@@ -22,6 +22,9 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+evidence: .venv/.installed
+	$(BIN)/python -m evidence $(ARGS)
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -m pip install --quiet -e ".[hybrid]"
