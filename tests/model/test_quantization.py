@@ -15,6 +15,7 @@ from covey.checks.shape import load_model_config
 from covey.runs.export import export_model
 from covey.runs.restore import find_saved
 from covey.runs.settings import load_config, load_run
+from covey.training.activations import plan_checkpointing, values_per_position
 from tests import tiny
 
 NF4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
@@ -125,3 +126,16 @@ def test_routed_experts_are_refused(qlora, tmp_path):
     tiny.make_tokenizer().save_pretrained(tmp_path / "moe")
     with pytest.raises(covey.UserError, match="routed experts"):
         covey.train("grpo", qlora, model=tmp_path / "moe")
+
+
+def test_checkpointing_is_planned_from_the_bytes_that_4_bit_weights_take(qlora, monkeypatch):
+    trainer, memory = tiny.make_trainer(qlora), 10**7
+    policy = trainer.stage.policy
+    monkeypatch.setattr("covey.training.activations.memory_bytes", lambda device: memory)
+
+    plan_checkpointing(policy, trainer.config, tiny.CPU, torch.float32, 1)
+
+    held = sum(weight.nbytes * (5 if weight.requires_grad else 1) for weight in policy.parameters())
+    held += sum(weight.quant_state.absmax.nbytes for weight in policy.parameters() if hasattr(weight, "quant_state"))
+    position = 4 * len(policy.network.layers) * values_per_position(policy.network.config, fast=True)
+    assert policy.network.checkpoint_above == pytest.approx((0.7 * memory - held) / position)

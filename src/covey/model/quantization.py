@@ -1,5 +1,6 @@
 """QLoRA (Dettmers et al., 2023): the decoder's frozen linear layers in bitsandbytes' 4-bit NormalFloat."""
 
+import math
 from typing import Any
 
 import torch
@@ -67,6 +68,13 @@ def compute_in(model: Any, dtype: torch.dtype) -> None:
 
 def is_quantized(weight: Any) -> bool:
     return getattr(weight, "quant_state", None) is not None
+
+
+def held_bytes(weight: Any, dtype: torch.dtype) -> float:
+    """What a weight takes when the compute type is `dtype`. A quantised one's own elements are bytes that hold two."""
+    return float(
+        BYTES * math.prod(weight.quant_state.shape) if is_quantized(weight) else dtype.itemsize * weight.numel()
+    )
 
 
 def dense(weight: Any) -> Tensor:

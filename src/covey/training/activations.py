@@ -7,6 +7,7 @@ import torch
 
 from covey.config.schema import Config
 from covey.model.network import Network
+from covey.model.quantization import held_bytes
 from covey.model.sizes import layer_configs
 from covey.policy.base import Policy
 from covey.ranks.hardware import memory_bytes
@@ -14,7 +15,7 @@ from covey.ranks.hardware import memory_bytes
 
 def plan_checkpointing(policy: Policy, config: Config, device: torch.device, dtype: torch.dtype, shards: int) -> None:
     """`shards` is the number of ranks over which each weight is split."""
-    state = sum(w.numel() * (dtype.itemsize + 16 * w.requires_grad) for w in policy.parameters())
+    state = sum(held_bytes(w, dtype) + 16 * w.numel() * w.requires_grad for w in policy.parameters())
     free = 0.7 * memory_bytes(device) - state / shards
     if shards > 1 and config.parallel.sharding == "zero2":
         free -= dtype.itemsize * sum(w.numel() for w in policy.parameters())
