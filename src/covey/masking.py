@@ -14,15 +14,23 @@ from covey.errors import RunError
 
 _NAMES = "COVEY_MASKED"
 """The variables' names are listed in the environment, so that ranks and reward workers mask them too."""
+_KEYS = "COVEY_MASKED_KEYS"
+"""Those of them that a setting uses as a credential."""
 _LONG = 8
 _CREDENTIAL = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|(API|ACCESS)_KEY)$", re.IGNORECASE)
 _PLAIN = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?|true|false", re.IGNORECASE)
+_SUGGESTS_KEY = re.compile(
+    r"key|token|secret|pass|pwd?(?![a-z])|credential|auth(?!ors?(?![a-z]))|cookie", re.IGNORECASE
+)
+_COLUMN_KEY = re.compile(r"(prompt|answer|image)_key$", re.IGNORECASE)
+_LONGEST_WORD = 20
 
 
-def remember(name: str) -> None:
+def remember(name: str, setting: str = "") -> None:
     """From now on `mask` hides this variable's value, here and in the processes that this one starts."""
-    if name not in (names := os.environ.get(_NAMES, "").split()):
-        os.environ[_NAMES] = " ".join([*names, name])
+    for listing in (_NAMES, _KEYS) if _suggests_key(setting.rpartition(".")[2]) else (_NAMES,):
+        if name not in (names := _listed(listing)):
+            os.environ[listing] = " ".join([*names, name])
 
 
 def credentials(shortest: int = 16) -> dict[str, str]:
@@ -40,13 +48,39 @@ def mask(value: Any) -> Any:
 
     Mask a text before cutting it short: half a value is not recognised.
     """
+    return _mask(value, _listed(_NAMES))
+
+
+def mask_for_model(value: Any) -> Any:
+    """`mask`, for what the model reads. It leaves ordinary words, since hiding `geometry` would change the task.
+
+    A word is hidden all the same if the name of its variable, or of a setting that uses it, suggests a credential.
+    """
+    keys = _listed(_KEYS)
+    names = [n for n in _listed(_NAMES) if n in keys or _suggests_key(n) or not _is_prose(os.environ.get(n, ""))]
+    return _mask(value, names)
+
+
+def _listed(listing: str) -> list[str]:
+    return os.environ.get(listing, "").split()
+
+
+def _suggests_key(name: str) -> bool:
+    return bool(_SUGGESTS_KEY.search(_COLUMN_KEY.sub("", name)))
+
+
+def _is_prose(text: str) -> bool:
+    return all(word.isalpha() and len(word) <= _LONGEST_WORD and word[1:] == word[1:].lower() for word in text.split())
+
+
+def _mask(value: Any, variables: list[str]) -> Any:
     if isinstance(value, dict):
-        return {mask(key): mask(item) for key, item in value.items()}
+        return {_mask(key, variables): _mask(item, variables) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(mask, value))
+        return type(value)(_mask(item, variables) for item in value)
     if not isinstance(value, str):
         return value
-    pattern, names = _spellings(tuple((name, os.environ.get(name, "")) for name in os.environ.get(_NAMES, "").split()))
+    pattern, names = _spellings(tuple((name, os.environ.get(name, "")) for name in variables))
     return pattern.sub(lambda match: f"${{{names[match[0]]}}}" if match[0] in names else match[0], value)
 
 
@@ -80,7 +114,7 @@ def _mask_chain(error: BaseException | None, seen: set[int]) -> None:
         _mask_chain(error.__context__, seen)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _spellings(variables: tuple[tuple[str, str], ...]) -> tuple[re.Pattern[str], dict[str, str]]:
     """A pattern for every form in which a value is commonly printed, and each form's variable."""
     names = {

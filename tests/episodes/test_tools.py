@@ -14,9 +14,11 @@ import pytest
 
 import covey
 from covey.config.data import DataConfig
+from covey.config.layers import expand
 from covey.config.turns import TurnsConfig
 from covey.episodes.toolbox import Toolbox
 from covey.episodes.turns import Turns
+from covey.masking import mask
 from covey.rollouts import ToolCall
 from tests import chatting, tiny
 from tests.episodes import games
@@ -204,3 +206,28 @@ def test_bad_tools_are_refused_by_name(settings, message):
 def test_bad_settings_are_refused_by_name(tiny_run, turns, message):
     with pytest.raises(covey.UserError, match=message):
         covey.train("grpo", tiny_run, turns=turns)
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_the_model_reads_a_variables_ordinary_words_but_no_key(typed, monkeypatch):
+    words = {"SUBJECT": "geometry", "CITY": "New York", "ANSWER_KEY": "solution"}
+    keys = {"DB_PASSWORD": "swordfish", "JUDGE": "marmalade", "MIXED": "kQzRtwPm", "OTHER": "s3cret-value"}
+    text = ", ".join((words | keys).values())
+    for name, value in (words | keys | {"COVEY_MASKED": "", "COVEY_MASKED_KEYS": ""}).items():
+        monkeypatch.setenv(name, value)
+    expand({"notes": [f"${{{name}}}" for name in words | keys], "options": {"api_key": "${JUDGE}"}})
+
+    def fetch() -> str:
+        """Gets a page."""
+        return text
+
+    if typed:
+        [group], policy = play("smollm2", [f"<call>fetch()</call>{END}", END], tools=[fetch])
+    else:
+        policy = scripted("smollm2", [f"go{END}", END])
+        policy.intervene(Turns(lambda turn: text, TurnsConfig(max_turns=2), DataConfig(), policy.chat, policy.stop_ids))
+        [group] = policy.sample([chatting.prompt_for(policy, "Go.")], tiny.settings(group_size=1))
+
+    read = policy.tokenizer.decode(group.rollouts[0].tokens)
+    assert "geometry, New York, solution, ${DB_PASSWORD}, ${JUDGE}, ${MIXED}, ${OTHER}" in read
+    assert mask("geometry") == "${SUBJECT}"

@@ -75,7 +75,7 @@ def expand(value: Any, key: str = "", needed: Callable[[str], bool] = lambda key
             return match[0][1:]
         if name not in os.environ and needed(key):
             raise UnsetVariable(key, name)
-        remember(name)
+        remember(name, key)
         return os.environ.get(name, match[0])
 
     return map_texts(value, lambda text, key: VARIABLE.sub(lambda match: look_up(match, key), text), key)

@@ -6,7 +6,7 @@ from typing import Any
 from PIL.Image import Image
 
 from covey.episodes.calling import as_text
-from covey.masking import mask
+from covey.masking import mask_for_model
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def as_content(value: Any) -> Content:
     items = list(value) if isinstance(value, list | tuple) else [value]
     typed = isinstance(value, list) and bool(items) and all(map(_is_part, items))
     if not (typed or any(isinstance(item, Image) for item in items)):
-        return Content((mask(as_text(value)),))
+        return Content((mask_for_model(as_text(value)),))
     return Content(tuple(map(_part, items)))
 
 
@@ -49,7 +49,7 @@ def _is_part(item: Any) -> bool:
 def _part(item: Any) -> Any:
     if _is_part(item):
         item = item["text"] if item["type"] == "text" else _picture(item["image"])
-    return item if isinstance(item, Image) else mask(as_text(item))
+    return item if isinstance(item, Image) else mask_for_model(as_text(item))
 
 
 def _picture(value: Any) -> Image:

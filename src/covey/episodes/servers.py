@@ -18,7 +18,7 @@ from covey.background import on_loop
 from covey.config.turns import McpConfig
 from covey.episodes.tools import Tool
 from covey.errors import UserError, suggest
-from covey.masking import mask
+from covey.masking import mask, mask_for_model
 
 
 class ServerError(Exception):
@@ -87,7 +87,7 @@ async def _enter(config: McpConfig, stack: AsyncExitStack) -> Any:
 def _as_tool(client: Any, tool: Any) -> Tool:
     parameters = {"properties": {}, **tool.input_schema}
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
-    return Tool({"type": "function", "function": mask(function)}, partial(_call, client, tool.name))
+    return Tool({"type": "function", "function": mask_for_model(function)}, partial(_call, client, tool.name))
 
 
 async def _call(client: Any, name: str, /, **arguments: Any) -> Any:

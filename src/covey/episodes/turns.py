@@ -15,7 +15,7 @@ from covey.episodes.calling import Caller
 from covey.episodes.taking import Play, TurnTaking
 from covey.episodes.text_tool import Reply, TextTool, ask
 from covey.errors import UserError
-from covey.masking import mask
+from covey.masking import mask, mask_for_model
 from covey.rollouts import Observation
 from covey.sampling.row import Row
 
@@ -53,7 +53,7 @@ class Turns(TurnTaking):
                 row.finish()
             return
         # Token ids cannot be masked afterwards, and a model that has read a key may repeat it.
-        self.observe(row, mask(answer.observation), mask(answer.failure), not play.stopped, answer.seconds)
+        self.observe(row, mask_for_model(answer.observation), mask(answer.failure), not play.stopped, answer.seconds)
         self.open_turn(row, play)
 
     def observe(
