@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import covey
+from covey.model.loading import load_tokenizer
 from covey.model.network import Network
 from covey.report.records import index_rollouts
 from tests import tiny
@@ -97,3 +98,14 @@ def test_unusable_teachers_are_refused_before_any_model_loads(settings, tmp_path
         with pytest.raises(covey.UserError, match=message):
             covey.train("distill", settings, change)
     assert not (tmp_path / "run").exists()
+
+
+def test_vocabularies_are_compared_once_for_a_run_and_once_for_its_evaluation(settings, monkeypatch):
+    read = []
+    monkeypatch.setattr("covey.kit.load_tokenizer", lambda model: read.append(model.name) or load_tokenizer(model))
+    sources = [{"source": settings["data.train"], "name": name} for name in "ab"]
+
+    run = covey.train("distill", settings, {"data.train": sources, "train.steps": 1})
+    covey.evaluate(run, data=settings["data.train"])
+
+    assert read == [settings["model.name"], settings["teacher.name"]] * 2

@@ -141,7 +141,7 @@ class Recipe(Generic[C]):
             find_agent(config.turns)
 
     def check_installed(self, config: C) -> None:
-        """Refuses, before any model loads for training or evaluation, if a package that the recipe needs is missing."""
+        """Refuses, before any model loads for training or evaluation, if a package or model is missing or unfit."""
 
     def footprint(self, config: C) -> Footprint:
         """For `covey check`, which estimates memory without loading anything."""

@@ -23,12 +23,25 @@ class Distill(Recipe[DistillConfig]):
     _loaded: Teacher | None = None
 
     def check(self, config: DistillConfig) -> None:
-        from .teacher import require_same_vocabulary
-
         super().check(config)
         if config.objective.kl_coef:
             raise UserError("objective.kl_coef: the teacher is this recipe's reference. Set teacher.weight instead.")
-        require_same_vocabulary(config)
+
+    def check_installed(self, config: DistillConfig) -> None:
+        """The embeddings may be padded to different sizes, as within the Qwen series."""
+        from covey.kit import load_tokenizer
+
+        student, model = load_tokenizer(config.model).get_vocab(), config.teacher_model
+        try:
+            model.check_files()
+            teacher = load_tokenizer(model).get_vocab()
+        except UserError as error:
+            raise UserError(str(error).replace("model.", "teacher.", 1)) from None
+        if odd := sorted({token for token, _ in student.items() ^ teacher.items()}):
+            raise UserError(
+                f"teacher.name: {model.name} has another vocabulary than the student: {len(odd):,} tokens differ, such "
+                f"as {odd[0]!r}. The teacher scores the student's own tokens, so choose one with the same tokenizer."
+            )
 
     def footprint(self, config: DistillConfig) -> Footprint:
         return Footprint(frozen=(config.teacher_model,) if config.teacher.name else ())

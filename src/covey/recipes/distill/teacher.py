@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from covey import Group, Hook, Policy, Sample, Stage, Task, UserError
-from covey.kit import Learner, Reference, apply_rewards, interval, load_tokenizer, sample_held_out
+from covey import Group, Hook, Policy, Sample, Stage, Task
+from covey.kit import Learner, Reference, apply_rewards, interval, sample_held_out
 
 from .config import DistillConfig
 
@@ -18,7 +18,6 @@ class Teacher:
     """Frozen, and sharded as the student is. Like the student, it reads a prompt once for its whole group."""
 
     def __init__(self, stage: Stage[DistillConfig]) -> None:
-        require_same_vocabulary(stage.config)
         self.model, config = stage.config.teacher_model, stage.config
         self._learner = Learner.build(
             lambda own, device: Policy.from_config(own.model, device, trained=False),
@@ -62,18 +61,3 @@ class ReverseKl(Hook):
         scored = [(r.notes[KL], sum(r.trained)) for group in groups for r in group.rollouts if KL in r.notes]
         total, tokens = stage.world.sum(sum(kl * count for kl, count in scored), sum(count for _, count in scored))
         return {KL: total / tokens} if tokens else {}
-
-
-def require_same_vocabulary(config: DistillConfig) -> None:
-    """The embeddings may be padded to different sizes, as within the Qwen series."""
-    student, model = load_tokenizer(config.model).get_vocab(), config.teacher_model
-    try:
-        model.check_files()
-        teacher = load_tokenizer(model).get_vocab()
-    except UserError as error:
-        raise UserError(str(error).replace("model.", "teacher.", 1)) from None
-    if odd := sorted({token for token, _ in student.items() ^ teacher.items()}):
-        raise UserError(
-            f"teacher.name: {model.name} has another vocabulary than the student: {len(odd):,} tokens differ, such as "
-            f"{odd[0]!r}. The teacher scores the student's own tokens, so choose one with the same tokenizer."
-        )
