@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from covey.launchers import slurm
+from covey.runs.rates import with_adapter_rates
 from covey.runs.settings import load_config
 from tests.launchers import jobs
 
@@ -187,3 +188,11 @@ def test_submitting_prints_the_job_id_or_what_sbatch_objected_to(cli, programs, 
     assert status == 1
     assert "invalid partition" in error
     assert (tmp_path / "run/slurm/job.sbatch.old").read_text() == "edited"
+
+
+def test_a_job_is_left_to_choose_a_rate_that_was_not_given(programs, recording_python, tmp_path):
+    stages = {"stages": {"own": {"train.lr": 1e-6}, "free": {}}}
+    config = config_in_job(script_for(f"model.name={tmp_path}", stages), programs)
+    (tmp_path / "adapter_config.json").write_text("{}")  # As a hub name's does, it shows only once the job runs.
+
+    assert [stage.train.lr for stage in with_adapter_rates(config).by_stage().values()] == [1e-6, 1e-5]

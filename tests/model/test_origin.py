@@ -6,6 +6,7 @@ import huggingface_hub
 import pytest
 import torch
 
+import covey
 from covey.config.model import LoraConfig, ModelConfig
 from covey.errors import UserError
 from covey.model.identity import weight_digests
@@ -66,3 +67,18 @@ def test_a_gated_model_is_refused_with_its_link_and_how_to_log_in(publish, monke
     monkeypatch.setattr("transformers.utils.hub.hf_hub_download", refuse)
     with pytest.raises(UserError, match=r"gated.*https://huggingface.co/lab/gated.*hf auth login"):
         load_tokenizer(ModelConfig(name="lab/gated"))
+
+
+def test_an_adapter_from_the_hub_gets_the_rate_of_adapters(publish, tiny_run, cli):
+    tiny.save_model(publish("lab/tiny", OLD))
+    adapted = load_model(ModelConfig(name="lab/tiny", dtype="float32", lora=LoraConfig()), tiny.CPU)
+    adapted.save_pretrained(publish("lab/adapter", NEW))
+    del tiny_run["train.lr"]
+    tiny_run |= {"model.name": "lab/adapter", "reward_workers.count": 0, "train.steps": 1}
+
+    run = covey.train("grpo", tiny_run)
+    whole = covey.train("grpo", tiny_run, "model.name=lab/tiny", output=run.folder.with_name("whole"))
+
+    assert (run.metrics[0]["lr"], whole.metrics[0]["lr"]) == (1e-5, 1e-6)
+    assert cli("check", "grpo", "--memory-only", *(f"{key}={value}" for key, value in tiny_run.items()))[0] == 0
+    assert [row["lr"] for row in covey.train("grpo", tiny_run, "train.steps=2").metrics] == [1e-5] * 2

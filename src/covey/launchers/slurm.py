@@ -105,6 +105,12 @@ def _snapshot(config: Config) -> Settings:
     settings = with_resolved(stored_form(config), always=True)
     # A resumed run keeps its own value for each of these that is not given.
     given = {key: value for key, value in settings["output"].items() if key in config.output.model_fields_set}
+    if "lr" not in config.train.model_fields_set:
+        # The job finds out whether a hub name holds an adapter, which has another default.
+        default = settings["train"].pop("lr")
+        for name, changes in config.stages.items():
+            if changes and "lr" in (changes.get("train") or {}):
+                settings["stages"][name].setdefault("train", {}).setdefault("lr", default)
     return settings | {"output": given}
 
 

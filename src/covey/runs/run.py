@@ -30,6 +30,7 @@ from covey.runs.checkpoints import Checkpoint, newest_sound
 from covey.runs.final import save_final
 from covey.runs.folder import RunFolder
 from covey.runs.identity import Identity, stage_digests
+from covey.runs.rates import with_adapter_rates
 from covey.runs.remembered import remember
 from covey.runs.saver import Position, Saver
 from covey.runs.startup import Setup
@@ -73,7 +74,8 @@ def _settled(folder: RunFolder, config: Config) -> dict[str, Any]:
     """The sections that depend on the stored run, or on where the hub's branch points now."""
     stored = folder.stored.model if folder.stored else None
     model = pin_revision(config.model, stored).resuming(stored)
-    return {"output": folder.output(config.output), "model": model}
+    rated = with_adapter_rates(config.model_copy(update={"model": model}), ask_hub=True)
+    return {"output": folder.output(config.output), "model": model, "train": rated.train, "stages": rated.stages}
 
 
 @contextmanager
