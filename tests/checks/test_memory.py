@@ -6,10 +6,12 @@ import pytest
 from transformers import AutoConfig, Qwen2Config
 
 from covey.checks.memory import GIB, Device, check_memory, estimate
-from covey.checks.shape import measure, measure_policy
+from covey.checks.shape import measure, measure_policy, measure_stage
+from covey.recipe.base import Footprint
 from covey.runs.catalogue import find_recipe
 from covey.runs.settings import load_config
 from tests import tiny
+from tests.rewards.test_foreign import save_classifier
 
 QWEN_7B = Qwen2Config(
     vocab_size=152064,
@@ -71,6 +73,34 @@ def test_a_recipes_other_models_and_moving_average_are_counted(tiny_run, recipe,
 
     assert parts["weights"] + parts["reference"] == size(held) - size(own)
     assert parts["gradients"] == size(stage.learner.weights.masters.values()) - size(own)
+
+
+def test_every_rank_holds_one_whole_copy_of_each_reward_model(tiny_run, tmp_path):
+    size = sum(weight.nbytes for weight in save_classifier(tmp_path / "critic", num_labels=1).parameters())
+    critic = str(tmp_path / "critic")
+    scored = {"eval.reward": critic, "data.eval": tiny_run["data.train"]}
+    sharded = {"parallel.processes": 4, "parallel.sharding": "zero3", "parallel.offload": ["weights"]}
+
+    def held(changes):
+        config = settings(tiny_run, changes)
+        return [
+            parts["reward models"] for parts in estimate(config, measure_stage(config, Footprint())).phases.values()
+        ]
+
+    assert held({"rewards": [critic]}) == held(scored) == held(scored | sharded | {"rewards": [critic]}) == [size] * 2
+    assert held({"rewards": ["math", critic], "train.method": "sft"}) == [0]
+
+
+def test_a_teacher_is_sharded_and_reaches_no_sampler():
+    def phases(frozen, *overrides):
+        config = settings("parallel.processes=8", "parallel.sharding=zero2", *overrides)
+        return estimate(config, measure_policy(config.model, Footprint(frozen=frozen), lambda _: QWEN_7B)).phases
+
+    for overrides in ([], ["vllm.enabled=true", "vllm.memory_share=0.1"]):
+        alone, taught = phases((), *overrides), phases((settings().model,), *overrides)
+        for phase, parts in taught.items():
+            changed = {name for name in parts if parts[name] != alone[phase][name]} - {"activations", "cache"}
+            assert (changed, parts["frozen models"]) == ({"frozen models"}, 2 * WEIGHTS / 8)
 
 
 def test_sharding_divides_the_state_but_not_the_samplers_copy(shape):

@@ -69,7 +69,8 @@ class _Ledger:
     def estimate(self) -> Estimate:
         config, state = self._config, self._state()
         offload = set(config.parallel.offload) if self._device.kind == "cuda" else set()
-        away = {"weights", "gradients", "optimizer"} & state.keys() if "weights" in offload and self._sharded else set()
+        with_weights = {"weights", "gradients", "optimizer", "frozen models"}
+        away = with_weights if "weights" in offload and self._sharded else set()
         host = sum(state.pop(name) for name in away | offload & {"optimizer", "reference"})
         if config.vllm.enabled and not config.vllm.sleep and self._samples:
             state["vLLM"] = self._vllm()
@@ -94,8 +95,10 @@ class _Ledger:
             "optimizer": (8 if config.parallel.optimizer_dtype == "float32" else 4) * shape.trained,
             "reference": shape.trained * (shape.reference_bytes or itemsize * needs_reference),
             "lagging sampler": itemsize * shape.trained * (self._samples and config.rollout.sync_every > 1),
+            "frozen models": itemsize * shape.frozen_weights,
         }
-        return {name: size / self._shards for name, size in sizes.items()}
+        sharded = {name: size / self._shards for name, size in sizes.items()}
+        return sharded | {"reward models": itemsize * shape.reward_weights}
 
     def _gathered(self) -> float:
         """ZeRO-3 holds the layer that runs, the next, and what lies outside layers. Each has its gradient in turn."""
@@ -108,7 +111,9 @@ class _Ledger:
             else shape.other_weights + 2 * shape.layer_weights
         )
         gradient = max(shape.other_weights, shape.layer_weights) * shape.trained / shape.weights
-        return self._itemsize * whole + (self._itemsize + 4) * gradient
+        # A frozen model runs before the policy does, and releases each layer even under ZeRO-2.
+        frozen = (self._itemsize * (model.other_weights + 2 * model.layer_weights) for model in shape.frozen)
+        return max([self._itemsize * whole + (self._itemsize + 4) * gradient, *frozen])
 
     def _head(self) -> float:
         """A chunk's logits, log-probabilities and probabilities, and the head's own gradient."""

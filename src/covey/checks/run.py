@@ -13,7 +13,7 @@ from covey.checks import prompts as rows
 from covey.checks.answers import check_answers
 from covey.checks.findings import Finding
 from covey.checks.memory import GIB, Device, check_memory
-from covey.checks.shape import Shape, measure_policy
+from covey.checks.shape import Shape, measure_stage
 from covey.checks.trial import try_step
 from covey.config.schema import Config
 from covey.errors import RunError, UserError
@@ -23,6 +23,7 @@ from covey.recipe.base import Recipe
 from covey.rewards.base import Reward
 from covey.rollouts import Prompt
 from covey.runs.folder import RunFolder
+from covey.runs.rates import with_adapter_rates
 from covey.runs.startup import Setup
 from covey.tasks.base import Progress, Task
 from covey.tasks.mixture import Mixture, parts_of
@@ -44,12 +45,16 @@ class Options:
 
 def run_checks(recipe: Recipe[Any], config: Config, options: Options) -> Iterator[tuple[str, Finding]]:
     """Each finding with its stage's name. The recipe may write to `output.dir`, so that should be a scratch folder."""
+    config = with_adapter_rates(config, ask_hub=True)
     device, stages = local_device(), config.by_stage()
-    shapes = {name: measure_policy(config.model, recipe.footprint(settings)) for name, settings in stages.items()}
+    shapes = {name: measure_stage(settings, recipe.footprint(settings)) for name, settings in stages.items()}
     target = _target(config, device, options)
     itemsize = compute_dtype(config.model.dtype, device).itemsize
     needed = max(
-        itemsize * s.weights - s.saved_bytes(itemsize) + 4 * s.trained * (itemsize < 4) for s in shapes.values()
+        itemsize * (s.weights + s.frozen_weights + s.reward_weights)
+        - s.saved_bytes(itemsize)
+        + 4 * s.trained * (itemsize < 4)
+        for s in shapes.values()
     )
     loads = needed <= 0.9 * memory_bytes(device)
     if options.memory_only or not loads:
@@ -77,6 +82,7 @@ def run_checks(recipe: Recipe[Any], config: Config, options: Options) -> Iterato
 
 def check_folder(config: Config) -> Iterator[Finding]:
     """Reads `output.dir`, to see whether training would be let in."""
+    config = with_adapter_rates(config, ask_hub=True)
     try:
         RunFolder(Path(config.output.dir)).admit(config)
     except UserError as error:

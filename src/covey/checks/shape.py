@@ -8,6 +8,9 @@ import torch
 import transformers
 
 from covey.config.model import ModelConfig
+from covey.config.rewards import RewardConfig
+from covey.config.schema import Config
+from covey.evaluation.scores import scoring_entry
 from covey.model import quantization
 from covey.model.adapters import add_lora
 from covey.model.origin import explaining, find_origin
@@ -15,6 +18,7 @@ from covey.model.probe import foresee_obstacle
 from covey.model.recurrence import Mixers, is_forkable
 from covey.model.sizes import attending_layers, cached_values
 from covey.recipe.base import Footprint
+from covey.rewards.registry import model_options
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class Shape:
     """Whether the reference is a float32 copy of the trained weights."""
     quantized: int = 0
     """The frozen weights that are kept in 4 bits."""
+    frozen: tuple["Shape", ...] = ()
+    """Models beside the policy, such as a teacher. They are sharded as it is, and no sampler holds them."""
+    reward_weights: int = 0
+    """Of reward models, which every rank holds whole."""
+
+    @property
+    def frozen_weights(self) -> int:
+        return sum(model.weights for model in self.frozen)
 
     def saved_bytes(self, itemsize: int) -> float:
         """By quantisation, against a compute type of this size."""
@@ -77,9 +89,24 @@ def measure_policy(
             cache=shape.cache + other.cache,
             adapted=shape.adapted and other.adapted,
         )
-    for other in (measure(model, load(model)) for model in footprint.frozen):
-        shape = replace(shape, weights=shape.weights + other.weights)
-    return shape
+    return replace(shape, frozen=tuple(measure(model, load(model)) for model in footprint.frozen))
+
+
+def measure_stage(config: Config, footprint: Footprint) -> Shape:
+    """The recipe's models, and the stage's reward models. Training and evaluation share one copy of each."""
+    entries = config.training_rewards() if config.train.method == "rl" else []
+    if config.data.eval:
+        entries += [scoring_entry(own) for own in config.by_source("eval").values()]
+    models = {(entry.name, model_options(entry).revision): entry for entry in entries if entry.is_model}
+    return replace(measure_policy(config.model, footprint), reward_weights=sum(map(_classifier_size, models.values())))
+
+
+def _classifier_size(entry: RewardConfig) -> int:
+    name, options = str(entry.name), model_options(entry)
+    trust = options.trust_remote_code
+    with explaining(name, "rewards"), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(name, revision=options.revision, trust_remote_code=trust)
+        return _size(transformers.AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust))
 
 
 def measure(settings: ModelConfig, model_config: Any) -> Shape:
