@@ -36,7 +36,7 @@ def load_text(tmp_path, text, *overrides, encoding="utf-8"):
         ("train.lr=nan", "train.lr: input should be a finite number"),
         ("model.dtype=bfloat61", "Did you mean 'bfloat16'?"),
         ("model=gpt2", "such as model.name"),
-        ("rollout.min_new_tokens=999", "min_new_tokens (999) exceeds max_new_tokens (256)"),
+        ("rollout.min_new_tokens=9999", "min_new_tokens (9999) exceeds max_new_tokens (4096)"),
         ("stages.a.train.lrr=1", "stages.a.train.lrr: unknown setting"),
         ("stages.a.model.name=x", "holds for the whole run"),
         ("train.steps", "Write key=value"),
@@ -142,3 +142,12 @@ def test_any_setting_is_accepted_and_storable_or_refused_with_a_message(key, val
         assert str(refusal)
     else:
         assert load(parse_yaml(dump_config(config), "stored")).by_stage() == config.by_stage()
+
+
+def test_a_stored_config_keeps_a_length_limit_that_was_once_the_default(tmp_path):
+    (tmp_path / "config.yaml").write_text(dump_config(load_config("grpo", ["rollout.max_new_tokens=256"])[1]))
+
+    assert [load_config(source)[1].rollout.max_new_tokens for source in (tmp_path / "config.yaml", "grpo")] == [
+        256,
+        4096,
+    ]

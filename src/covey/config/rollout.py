@@ -11,8 +11,8 @@ from covey.rollouts import Prompt
 class RolloutConfig(Section):
     group_size: PositiveInt = 8
     """Rollouts for each prompt."""
-    max_new_tokens: PositiveInt = 256
-    """A response is cut off at this length."""
+    max_new_tokens: PositiveInt = 4096
+    """A response is cut off at this length, or where the model's context ends."""
     min_new_tokens: NonNegativeInt = 0
     """Stop tokens are masked until a response is this long."""
     temperature: NonNegativeFloat = 1.0
