@@ -5,7 +5,7 @@ data:
   train: ${COVEY_RUN}/data/train.jsonl
   eval: ${COVEY_RUN}/data/eval.jsonl
 rollout:
-  group_size: 3
+  group_size: 4
   max_new_tokens: 40  # A response that is cut off still has a teacher's score for each token.
   temperature: 0.7
 eval:
@@ -13,6 +13,7 @@ eval:
   kl_limit: 48
 train:
   prompts_per_step: 3
-  steps: 20
-  lr: 5e-5
+  steps: 28
+  lr: 4e-5
+  warmup: 4
   schedule: linear
