@@ -186,3 +186,10 @@ def test_a_run_with_an_unfinished_added_stage_opens_its_newest_checkpoint(train,
     with pytest.raises(RunError):
         train("stages={first: {}, second: {train: {steps: 3}}}", "output.save_every=1")
     assert find_saved(run).weights == run / "checkpoints/stage1-step000002"
+
+
+def test_a_run_folder_may_be_called_final(tiny_run, tmp_path):
+    run = covey.train("grpo", tiny_run, "reward_workers.count=0", "train.steps=1", output=tmp_path / "final")
+
+    for source in (run.folder, run.final):
+        assert (find_saved(source).run, find_saved(source).weights) == (run.folder, run.final)

@@ -112,7 +112,8 @@ class Saved:
 def find_saved(source: str | Path, overrides: Overrides = (), unused: Iterable[str] = UNUSED_IN_EVAL) -> Saved:
     """A run's variables need not be set in the settings that are `unused`."""
     path = Path(source).expanduser().absolute()
-    run = path.parent if path.name == "final" else path.parent.parent if path.parent.name == "checkpoints" else path
+    is_final = path.name == "final" and not (path / "checkpoints").is_dir()  # A run may have that name too.
+    run = path.parent if is_final else path.parent.parent if path.parent.name == "checkpoints" else path
     # A run's config names code to run, so a downloaded model must not pass for one.
     is_model = any((run / name).exists() for name in ("config.json", "adapter_config.json", remembered.FILE))
     if is_model or not path.is_dir() or not (run / "config.yaml").is_file() or not (run / "metrics.jsonl").is_file():
