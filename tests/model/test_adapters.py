@@ -5,8 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from covey.config.model import ModelConfig
+from covey.config.model import LoraConfig, ModelConfig
 from covey.errors import UserError
+from covey.model.adapters import add_lora, merge
 from covey.policy.base import Policy
 from covey.rollouts import Prompt
 from tests import tiny
@@ -106,3 +107,13 @@ def test_a_saved_model_with_a_file_cut_or_gone_is_refused(tiny_model, tmp_path, 
     file.write_bytes(file.read_bytes()[:-40]) if damage == "cut" else file.unlink()
     with pytest.raises(UserError, match=tmp_path.name):
         load(tmp_path)
+
+
+def test_every_adapter_in_a_mamba_layer_acts_so_that_merging_changes_nothing():
+    model = add_lora(tiny.make_model("first-mamba"), LoraConfig(rank=4)).eval()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:
+            weight.detach().normal_(std=0.3)
+    expected = model(input_ids=TOKENS, use_cache=False).logits
+
+    torch.testing.assert_close(merge(model)(input_ids=TOKENS, use_cache=False).logits, expected, atol=1e-4, rtol=1e-4)

@@ -88,8 +88,9 @@ def _layer_names(model: Any, text: dict[str, nn.Module], targets: list[str] | st
         return [name for name, m in model.named_modules() if isinstance(m, _LAYERS) and re.fullmatch(targets, name)]
     blocks = [name.rpartition(".")[0] for name in fused_experts(model)]
     routers = [f"{block}.{router}." for block in blocks for router in ("gate", "router")]
-    # Mamba's fused kernel reads the weight of its last projection, and so would pass an adapter by.
-    bypassed = [f"{name}.out_proj." for name, module in model.named_modules() if _is_mamba(module)]
+    # Mamba reads the weights of these projections, always or in its fused kernel, and so would pass an adapter by.
+    mixers = [name for name, module in model.named_modules() if _is_mamba(module)]
+    bypassed = [f"{mixer}.{layer}." for mixer in mixers for layer in ("out_proj", "x_proj", "dt_proj")]
     linear = [n for n, m in text.items() if not isinstance(m, nn.Embedding) and m is not model.get_output_embeddings()]
     return [name for name in linear if not f"{name}.".startswith((*routers, *bypassed))]
 
