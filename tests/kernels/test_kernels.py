@@ -219,5 +219,6 @@ def test_a_linear_layer_and_its_gradients(dtype, rows, trained):
     ours = with_gradients(module, [states], weights)
     use_kernels(module, False)
 
-    assert (ours[0].grad_fn.name() == "_LinearBackward") == (library_for(states).pair == 2)
+    served = library_for(states).amd if dtype == torch.float32 else library_for(states).pair == 2
+    assert (ours[0].grad_fn.name() == "_LinearBackward") == served
     assert_near(ours, with_gradients(module.double(), [states.double()], weights), dtype)

@@ -60,6 +60,8 @@ class Library:
         """Float32 values in a vector. Most widths must be a multiple of it."""
         self.pair: int = loaded.pair()
         """Values that a lane multiplies at once: 2 where the kernels multiply in bfloat16, and otherwise 1."""
+        self.amd = bool(loaded.amd())
+        """PyTorch's float32 products are Intel's MKL, which is slower on AMD's CPUs than these kernels."""
         self._kernels = {name: loaded[name] for name in _SIGNATURES}
         for name, kernel in self._kernels.items():
             kernel.argtypes, kernel.restype = [*map(_TYPES.__getitem__, _SIGNATURES[name]), ctypes.c_int], None

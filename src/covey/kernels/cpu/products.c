@@ -10,6 +10,11 @@
 
 int lanes(void) { return LANES; }
 int pair(void) { return PAIR; }
+#ifdef __SSE4A__
+int amd(void) { return 1; }
+#else
+int amd(void) { return 0; }
+#endif
 
 // From [width, depth].
 void pack(const float *weights, float *panels, ptrdiff_t depth, ptrdiff_t width, int threads) {

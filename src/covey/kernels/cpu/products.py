@@ -63,11 +63,11 @@ def _by_onednn(packed: Tensor, weight: Tensor, bias: Tensor | None, inputs: Tens
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """It serves where it multiplies pairs: elsewhere PyTorch's is about as fast."""
+    """It serves where it multiplies pairs, and float32 on AMD: elsewhere PyTorch's is about as fast."""
     library, rows = library_for(inputs, weight), inputs.shape[:-1].numel()
     if (
         library is None
-        or library.pair == 1
+        or not (library.pair == 2 or (library.amd and weight.dtype == torch.float32))
         or rows < _FEWEST_ROWS
         or max(rows, *weight.shape) > _DEEPEST
         or any(size % (2 * library.lanes) for size in weight.shape)
