@@ -30,8 +30,19 @@ class Runner:
     def run(self, split: str, arm: str, seed: int | None = None) -> Result:
         """An arm that has a result is skipped, and one that was cut off resumes from its last checkpoint."""
         path = result_path(self.results, self.experiment, split, arm, seed)
-        if not path.exists():
-            self._score(split, arm, seed, self.train(arm, seed)).write(path)
+        if path.exists():
+            return Result.read(path)
+        start = result_path(self.results, self.experiment, split, START, None)
+        scored_here = self._folder(START) / f"scored-{split}-{start.stem}"
+        if self.experiment.sft and start.exists() and not scored_here.exists():
+            raise covey.UserError(
+                f"The results in {start.parent} begin from an SFT run that {self.runs} does not hold, and another "
+                "would round differently. Delete that folder of results, so that all arms share one start."
+            )
+        result = self._score(split, arm, seed, self.train(arm, seed))
+        if arm == START and self.experiment.sft:
+            scored_here.touch()
+        result.write(path)
         return Result.read(path)
 
     def train(self, arm: str, seed: int | None = None) -> covey.Result | None:

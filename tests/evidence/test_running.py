@@ -148,3 +148,11 @@ def test_the_parts_of_a_small_weaver_step_add_up_and_follow_the_advantages(shrun
     gains = [row[f"{part}/gain"] for part in ("project_in", "project_out", "queries", "lora")]
     assert min(gains) > 0
     assert [sum(gains), 10 * row["a tenth/gain"]] == pytest.approx([row["all/gain"]] * 2, rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_new_arm_is_not_paired_with_the_start_of_another_sft_run(shrunk, tmp_path):
+    Runner(shrunk("budget"), tmp_path / "first", tmp_path).run("test", "start")
+
+    with pytest.raises(covey.UserError, match="begin from an SFT run"):
+        Runner(shrunk("budget"), tmp_path / "second", tmp_path).run("test", "rl", 0)
