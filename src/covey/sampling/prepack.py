@@ -38,20 +38,22 @@ def prepacked(network: Network) -> Iterator[list[int]]:
     unpacked = network.dtype.itemsize * sum(layer.in_features * layer.out_features for layer in packed)
     if packed and unpacked > _MERGED_SHARE * free_bytes(network.device):
         packed = []
-    copies = {layer: merged_weight(layer) for layer in adapted} | {layer: dense(layer.weight) for layer in packed}
     covered = {part for layer in adapted for part in layer.modules()}
     plain = [layer for layer in layers if type(layer) is nn.Linear and not is_foreign(layer) and layer not in covered]
-    weights: dict[Any, Tensor] = {layer: layer.weight for layer in plain} | copies
+    weights: dict[Any, Tensor] = {layer: layer.weight for layer in plain}
+    weights |= {layer: merged_weight(layer) for layer in adapted} | {layer: dense(layer.weight) for layer in packed}
     products = _join_siblings(network, weights) if network.fast and network.device.type in _JOINING else {}
+    addresses = [weights[layer].data_ptr() for layer in (*adapted, *packed)]
     with ExitStack() as undo:
-        for layer, weight in weights.items():
+        while weights:
+            layer, weight = weights.popitem()  # A kernel that packs a copy has no more need of it.
             product = products.get(layer) or table.prepack(weight.detach(), layer.bias)
             run = (
                 partial(_run_merged, product, [*layer.active_adapters]) if layer in covered else partial(_run, product)
             )
             override(layer, run)
             undo.callback(restore, layer, run)
-        yield [weight.data_ptr() for weight in copies.values()]
+        yield addresses
 
 
 def _join_siblings(network: Network, weights: dict[Any, Tensor]) -> dict[Any, Product]:
