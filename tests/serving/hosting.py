@@ -53,8 +53,9 @@ def hosted(source, *overrides, key=None, most=64, gate=None):
             sampling.result(30)
 
 
-def ask(client, messages=HELLO, extra=None, **fields):
-    return client.chat.completions.create(model="any", messages=messages, extra_body=extra, **fields)
+def ask(client, messages=HELLO, extra=None, seed=0, **fields):
+    """With a seed, since the server otherwise draws one, and a test would then pass by chance."""
+    return client.chat.completions.create(model="any", messages=messages, extra_body=extra, seed=seed, **fields)
 
 
 def until(condition):

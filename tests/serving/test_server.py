@@ -89,7 +89,8 @@ def test_a_stream_adds_up_to_the_reply_with_the_same_seed(client):
         assert "".join(part.delta.content or "" for part in own) == choice.message.content
         assert [token for part in own[1:] for token in part.token_ids] == choice.token_ids
         assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [choice.finish_reason]
-    assert ask(client, max_tokens=20, extra=IDS).choices != ask(client, max_tokens=20, extra=IDS).choices
+    unseeded = {"seed": None, "max_tokens": 20, "extra": IDS | {"min_tokens": 20}}
+    assert ask(client, **unseeded).choices != ask(client, **unseeded).choices
 
 
 def test_a_stop_string_ends_the_reply_and_is_left_out(client):
