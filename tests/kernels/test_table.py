@@ -103,6 +103,18 @@ class Cases:
         product = run(self.noise(256, 256), self.noise(256))
         return product and [product(self.noise(1, 5, 256))]
 
+    def project(self, run):
+        results = [run(self.noise(71, 64), self.noise(words, 64), self.noise(71, words)) for words in (1920, 2100)]
+        return None if results[0] is None else results
+
+    def project_backward(self, run):
+        results = []
+        for words, kind in [(1920, self.dtype), (2100, torch.float32)]:
+            inputs = self.noise(71, words), self.noise(71, 64), self.noise(words, 64)
+            total = self.noise(words, 64).to(kind)
+            results += [run(*inputs, total), total, run(*inputs, None)]
+        return None if results[0] is None else results
+
     def softmax(self, run):
         logits, tokens = self.noise(3, 300), torch.tensor([0, 299, 7], device=self.device)
         softmax = run(logits, 0.7)

@@ -61,6 +61,8 @@ gate = Operation(twins.gate, cpu=[layers.gate], cuda=[cuda.kernel("layers", "gat
 rotate = Operation(twins.rotate, cpu=[layers.rotate], cuda=[cuda.kernel("layers", "rotate")])
 linear = Operation(twins.linear, cpu=[products.linear])
 prepack = Operation(partial(twins.prepack, product=linear), cpu=[products.prepack, products.prepack_for_onednn])
+project = Operation(twins.project, cpu=[products.project])
+project_backward = Operation(twins.project_backward, cpu=[products.project_backward])
 softmax = Operation(twins.softmax, cpu=[c_softmax.softmax], cuda=[cuda.kernel("softmax", "softmax")])
 draw = Operation(twins.draw, cpu=[c_softmax.draw], cuda=[cuda.kernel("draw", "draw")])
 accumulate = Operation(twins.accumulate, cpu=[layers.accumulate])

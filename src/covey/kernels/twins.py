@@ -45,6 +45,20 @@ def prepack(weight: Tensor, bias: Tensor | None, *, product: Callable[..., Tenso
     return lambda inputs: product(inputs, weight, bias)
 
 
+def project(hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:
+    """An output head's product, written into `logits`, outside autograd."""
+    return torch.mm(hidden, weight.T, out=logits)
+
+
+def project_backward(by_logit: Tensor, hidden: Tensor, weight: Tensor, by_weight: Tensor | None) -> Tensor:
+    """The gradient of `hidden`. That of `weight` is added to `by_weight`, which may be of a wider type."""
+    if by_weight is not None and by_weight.dtype == by_logit.dtype:
+        by_weight.addmm_(by_logit.T, hidden)
+    elif by_weight is not None:
+        by_weight += by_logit.T @ hidden
+    return by_logit @ weight
+
+
 def accumulate(terms: Tensor, totals: Tensor) -> Tensor:
     """Adds to `totals`, which may be of a wider type, in place and outside autograd."""
     return totals.add_(terms)

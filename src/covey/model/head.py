@@ -166,19 +166,15 @@ class _Linear:
         return [_zeros(self._hidden), _zeros(self._weight, wide=chunks > 3), _zeros(self._bias)]
 
     def forward(self, chunk: slice, out: Tensor, totals: list[Tensor | None]) -> None:
-        torch.mm(self._hidden[chunk], self._weight.T, out=out)
+        table.project(self._hidden[chunk], self._weight, out)
         if self._bias is not None:
             out += self._bias
 
     def backward(self, chunk: slice, by_logit: Tensor, totals: list[Tensor | None]) -> None:
         by_hidden, by_weight, by_bias = totals
-        narrow = by_logit.to(self._weight.dtype)
+        own = table.project_backward(by_logit.to(self._weight.dtype), self._hidden[chunk], self._weight, by_weight)
         if by_hidden is not None:
-            by_hidden[chunk] = narrow @ self._weight
-        if by_weight is not None and by_weight.dtype == narrow.dtype:
-            by_weight.addmm_(narrow.T, self._hidden[chunk])
-        elif by_weight is not None:
-            table.accumulate(narrow.T @ self._hidden[chunk], by_weight)
+            by_hidden[chunk] = own
         if by_bias is not None:
             by_bias += by_logit.sum(0, dtype=by_bias.dtype)
 

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise, starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from covey.kernels import twins
 from covey.kernels.cpu.library import Library, library_for
 
 _FEWEST_ROWS, _DEEPEST = 64, 4096
 """Fewer rows do not repay the packing, and a deeper panel does not stay in cache."""
+_WORDS = 480
+"""An output head goes in blocks of this many words, which stay in cache."""
 _SMALLEST = 1 << 16
 """Weights with fewer elements gain less than a packed kernel's call costs."""
 _TYPICAL_ROWS = 32
@@ -62,8 +66,8 @@ def _by_onednn(packed: Tensor, weight: Tensor, bias: Tensor | None, inputs: Tens
     return outputs
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    """It serves where it multiplies pairs, and float32 on AMD: elsewhere PyTorch's is about as fast."""
+def _trainer_for(inputs: Tensor, weight: Tensor) -> Library | None:
+    """The kernel serves where it multiplies pairs, and float32 on AMD: elsewhere PyTorch's is about as fast."""
     library, rows = library_for(inputs, weight), inputs.shape[:-1].numel()
     if (
         library is None
@@ -72,6 +76,12 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None
         or max(rows, *weight.shape) > _DEEPEST
         or any(size % (2 * library.lanes) for size in weight.shape)
     ):
+        return None
+    return library
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    if (library := _trainer_for(inputs, weight)) is None:
         return None
     outputs: Tensor = _Linear.apply(inputs.contiguous(), weight, bias, library)
     return outputs
@@ -91,14 +101,54 @@ class _Linear(torch.autograd.Function):
         flat = grad.contiguous().view(-1, width)
         by_inputs = by_weight = None
         if ctx.needs_input_grad[0]:
-            by_inputs, panels = grad.new_empty((*grad.shape[:-1], depth)), _pack_across(library, weight)
-            library.run("multiply", flat, False, panels, None, by_inputs, len(flat), len(panels), depth)
+            by_inputs = _by_inputs(library, flat, weight).view(*grad.shape[:-1], depth)
         if ctx.needs_input_grad[1]:
-            by_weight, panels = grad.new_empty(width, depth), _pack_across(library, inputs.view(-1, depth))
-            library.run(
-                "multiply", _pack_across(library, flat), True, panels, None, by_weight, width, len(panels), depth
-            )
+            by_weight = _by_weight(library, flat, _pack_across(library, inputs.view(-1, depth)))
         return by_inputs, by_weight, flat.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+def project(hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor | None:
+    if (library := _trainer_for(hidden, weight[:_WORDS])) is None:
+        return None
+    *blocks, rest = _blocks(library, len(weight))
+    for block in blocks:
+        logits[:, block] = _Packed(library, weight[block], None)(hidden)
+    logits[:, rest] = hidden @ weight[rest].T
+    return logits
+
+
+def project_backward(by_logit: Tensor, hidden: Tensor, weight: Tensor, by_weight: Tensor | None) -> Tensor | None:
+    if (library := _trainer_for(hidden, weight[:_WORDS])) is None:
+        return None
+    *blocks, rest = _blocks(library, len(weight))
+    by_rest = None if by_weight is None else by_weight[rest]
+    by_hidden = twins.project_backward(by_logit[:, rest], hidden, weight[rest], by_rest).float()
+    panels = _pack_across(library, hidden)
+    for block in blocks:
+        grad = by_logit[:, block].contiguous()
+        by_hidden += _by_inputs(library, grad, weight[block])
+        if by_weight is not None:
+            by_weight[block] += _by_weight(library, grad, panels)
+    return by_hidden.to(hidden.dtype)
+
+
+def _blocks(library: Library, vocabulary: int) -> list[slice]:
+    """The last is what fills no panel, and may be empty."""
+    whole = vocabulary - vocabulary % (2 * library.lanes)
+    return list(starmap(slice, pairwise([*range(0, whole, _WORDS), whole, vocabulary])))
+
+
+def _by_inputs(library: Library, grad: Tensor, weight: Tensor) -> Tensor:
+    result, panels = grad.new_empty(len(grad), weight.shape[1]), _pack_across(library, weight)
+    library.run("multiply", grad, False, panels, None, result, len(grad), *panels.shape)
+    return result
+
+
+def _by_weight(library: Library, grad: Tensor, panels: Tensor) -> Tensor:
+    """`panels` are the layer's inputs, packed across."""
+    result = grad.new_empty(grad.shape[1], panels.shape[1])
+    library.run("multiply", _pack_across(library, grad), True, panels, None, result, len(result), *panels.shape)
+    return result
 
 
 def _pack_across(library: Library, matrix: Tensor) -> Tensor:
