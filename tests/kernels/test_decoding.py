@@ -154,6 +154,27 @@ def test_the_draw_in_triton(card, narrow, size):
     torch.testing.assert_close(logprobs.double(), exact, atol=1e-5, rtol=1e-6, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("size", "top_p"), [(5, 0.5), (9000, 1e-6), (9000, 0.55), (9000, 0.95)])
+def test_top_p_keeps_what_a_stable_sort_keeps(card, size, top_p):
+    from covey.kernels.cuda import nucleus
+
+    spread = torch.tensor([0, 0.1, 1, 3, 3, 10, 3])[:, None]
+    logits = (spread * torch.randn(7, size, generator=torch.Generator().manual_seed(0))).bfloat16().float() - 4
+    logits[:, 0], logits[4, : size // 2], logits[6, 3] = -1e30, -1e30, torch.nan
+    logits[0, 1] = 0
+    masses, order = (logits[:6].double() / 0.7).softmax(-1).sort(descending=True, stable=True)
+    kept = masses.cumsum(-1) - masses < top_p
+
+    with card.interpreted(trials=size == 5):
+        for truncate in (twins.truncate, nucleus.truncate):
+            share = truncate(left := logits.clone(), 0.7, top_p)
+
+            assert torch.equal(left[:6], logits[:6].masked_fill(~kept.scatter(1, order, kept), -1e30))
+            torch.testing.assert_close(share[:6].double(), (masses * kept).sum(-1).log(), atol=1e-5, rtol=0)
+            assert share[6].isnan()
+
+
 def test_tritons_attention_passes_its_first_use_trial(card, monkeypatch):
     from covey.kernels.cuda import decoding
 
@@ -172,7 +193,7 @@ REAL_SIZES = {
 
 @pytest.mark.parametrize("name", [*REAL_SIZES, "draw"])
 def test_triton_compiles_in_bfloat16_without_spills(card, name):
-    from covey.kernels.cuda import decoding, draw
+    from covey.kernels.cuda import decoding, draw, nucleus
 
     def meta(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -186,6 +207,7 @@ def test_triton_compiles_in_bfloat16_without_spills(card, name):
             decoding.decode(*inputs, Step(places, runs), pages, 0.1, case.window, sinks, case.cap)
         else:
             draw.draw(meta(64, 151936), meta(64, dtype=torch.float64), 0.7)
+            nucleus.truncate(meta(64, 151936), 0.7, 0.95)
 
     assert recorded
     spilt = {(r.kernel.__name__, a): card.spills(r, a) for r in recorded for a in card.ARCHITECTURES}

@@ -120,6 +120,10 @@ class Cases:
         softmax = run(logits, 0.7)
         return softmax and [*softmax.score(logits, tokens), softmax.gradient(*self.noise(2, 3).float())]
 
+    def truncate(self, run):
+        logits = 3 * self.noise(8, 300)
+        return [run(logits, 0.7, 0.9), logits > -1e29]
+
     def draw(self, run):
         return run(3 * self.noise(8, 300), torch.linspace(0.05, 0.95, 8, dtype=torch.float64, device=self.device), 0.7)
 

@@ -50,10 +50,11 @@ def test_masks_apply_alike_in_sampler_and_trainer():
     torch.testing.assert_close(trained, torch.tensor([p for r in rollouts for p in r.logprobs]), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("top_k", [0, 20])
 @pytest.mark.parametrize("replay", [False, True])
-def test_truncated_sampling_records_what_the_trainer_computes(replay):
+def test_truncated_sampling_records_what_the_trainer_computes(replay, top_k):
     policy = tiny.make_policy()
-    [group] = policy.sample(tiny.make_prompts([8]), tiny.settings(top_k=20, top_p=0.7, replay_truncation=replay))
+    [group] = policy.sample(tiny.make_prompts([8]), tiny.settings(top_k=top_k, top_p=0.7, replay_truncation=replay))
     sampled = torch.tensor([logprob for rollout in group.rollouts for logprob in rollout.logprobs])
     untruncated = torch.cat([tiny.stock_logprobs(tiny.make_model(), group.prompt, r) for r in group.rollouts])
 

@@ -74,6 +74,9 @@ def test_a_step_with_its_head_and_draw_has_at_most_450_launches():
     assert len(names) <= 450
 
 
-@pytest.mark.parametrize("rule", [Rule(0, 1.0, 0, False), Rule(0.7, 0.9, 0, False), Rule(0.7, 0.9, 20, False)], ids=str)
-def test_greedy_and_truncated_draws_stay_on_the_device(rule):
-    assert {"aten::topk", "aten::max.dim"} & set(trace(1, rule))
+@pytest.mark.parametrize(
+    ("rule", "by"), [((0, 1.0, 0), "aten::max.dim"), ((0.7, 0.9, 0), "_truncate_rows"), ((0.7, 0.9, 20), "aten::topk")]
+)
+def test_greedy_and_truncated_draws_stay_on_the_device(rule, by):
+    names = set(trace(1, Rule(*rule, replay_truncation=False)))
+    assert names & {"aten::max.dim", "_truncate_rows", "aten::topk", "aten::sort"} == {by}

@@ -64,5 +64,6 @@ prepack = Operation(partial(twins.prepack, product=linear), cpu=[products.prepac
 project = Operation(twins.project, cpu=[products.project])
 project_backward = Operation(twins.project_backward, cpu=[products.project_backward])
 softmax = Operation(twins.softmax, cpu=[c_softmax.softmax], cuda=[cuda.kernel("softmax", "softmax")])
+truncate = Operation(twins.truncate, cuda=[cuda.kernel("nucleus", "truncate")])
 draw = Operation(twins.draw, cpu=[c_softmax.draw], cuda=[cuda.kernel("draw", "draw")])
 accumulate = Operation(twins.accumulate, cpu=[layers.accumulate])

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from covey.kernels.attention import MASKED
 from covey.kernels.recompute import cheap
 
 _BLOCK = 256
+_SORTED_ROWS = 64
 
 
 def norm(states: Tensor, weight: Tensor, epsilon: float, centred: bool = False) -> Tensor:
@@ -107,6 +109,33 @@ def log_softmax(logits: Tensor, temperature: float) -> Tensor:
     if temperature != 1:
         logits /= temperature
     return torch.log_softmax(logits, -1, out=None if logits.requires_grad else logits)
+
+
+def truncate(logits: Tensor, temperature: float, top_p: float) -> Tensor:
+    """Masks all but each row's nucleus, in place, and returns the log of the probability that it had.
+
+    The nucleus is the fewest tokens that hold `top_p`. Of equally likely tokens, those with lower ids come first.
+    """
+    kept = []
+    for rows in logits.split(_SORTED_ROWS):
+        masses = log_softmax(rows.clone(), temperature).exp_()
+        best = _likeliest(masses, top_p)
+        best = best.masked_fill(best.cumsum(-1) - best >= top_p, 0)
+        least = best.masked_fill(best == 0, 1).amin(-1, keepdim=True)
+        tied, places = masses == least, (best == least).sum(-1, keepdim=True)
+        rows.masked_fill_((masses < least) | tied & (tied.cumsum(-1, dtype=torch.int32) > places), MASKED)
+        kept.append(best.sum(-1).log())
+    return torch.cat(kept)
+
+
+def _likeliest(masses: Tensor, top_p: float) -> Tensor:
+    """Most nuclei are small, so a CPU widens its search instead of sorting. A graph cannot look at a result."""
+    count = 64 if masses.is_cpu else masses.shape[1]
+    while True:
+        best = masses.topk(min(count, masses.shape[1])).values
+        if count >= masses.shape[1] or not bool((best.sum(-1) < top_p).any()):
+            return best
+        count *= 8
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -5,16 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from covey.config.rollout import RolloutConfig
 from covey.kernels import table
+from covey.kernels.attention import MASKED
 from covey.kernels.twins import invert
 from covey.model.distribution import Distribution
-
-_SORTED_ROWS = 64
-"""Rows whose whole vocabulary is sorted at once."""
 
 
 class Rule(NamedTuple):
@@ -42,60 +39,51 @@ def draw_from_logits(
     logits: Tensor, distribution: Distribution, unstoppable: Tensor, uniforms: Tensor, settings: RolloutConfig | Rule
 ) -> Draws:
     """One token for each row of [N, V] logits, which it may overwrite, given N float64 numbers in [0, 1)."""
-    if not _truncates(settings):
+    if not (settings.replay_truncation and _truncates(settings)):
         tokens, logprobs = draw_on_device(logits, distribution, unstoppable, uniforms, settings)
         return Draws(tokens.tolist(), logprobs.tolist())
-    everything = distribution.log_softmax(logits, unstoppable)
-    best, ids = _likeliest(everything, settings)
-    tokens, logprobs, masses = _draw_among(best, ids, uniforms, settings)
-    if not settings.replay_truncation:
-        return Draws(tokens.tolist(), logprobs.tolist())
-    counts = (masses > 0).sum(-1).tolist()
-    kept = [row[:count].tolist() for row, count in zip(ids.cpu(), counts, strict=True)]
-    return Draws(tokens.tolist(), (logprobs - masses.sum(-1).log()).tolist(), kept)
+    if settings.top_k:
+        masses, ids = _top_k(distribution.log_softmax(logits, unstoppable), settings)
+        column = invert(masses, uniforms)[0]
+        tokens, logprobs = ids.gather(1, column)[:, 0], (masses.gather(1, column)[:, 0] / masses.sum(-1)).log()
+        kept = [own[left].tolist() for own, left in zip(ids.cpu(), (masses > 0).cpu(), strict=True)]
+    else:
+        distribution.mask(logits, unstoppable)
+        table.truncate(logits, distribution.temperature, settings.top_p)
+        left = logits > MASKED / 2
+        kept = [own.tolist() for own in left.nonzero()[:, 1].cpu().split(left.sum(-1).tolist())]
+        tokens, logprobs = table.draw(logits, uniforms, distribution.temperature)
+    return Draws(tokens.tolist(), logprobs.tolist(), kept)
 
 
 def draw_on_device(
     logits: Tensor, distribution: Distribution, unstoppable: Tensor, uniforms: Tensor, settings: RolloutConfig | Rule
 ) -> tuple[Tensor, Tensor]:
-    """The same tokens and their untruncated log-probabilities, with nothing read back, as a graph needs."""
+    """The same tokens and their untruncated log-probabilities, with nothing read back from a GPU, as a graph needs."""
     if settings.temperature == 0:
         logprobs, tokens = distribution.log_softmax(logits, unstoppable).max(-1)
         return tokens, logprobs
-    if not _truncates(settings):
-        distribution.mask(logits, unstoppable)
+    if settings.top_k:
+        everything = distribution.log_softmax(logits, unstoppable)
+        masses, ids = _top_k(everything, settings)
+        tokens = ids.gather(1, invert(masses, uniforms)[0])
+        return tokens[:, 0], everything.gather(1, tokens)[:, 0]
+    distribution.mask(logits, unstoppable)
+    if settings.top_p == 1:
         return table.draw(logits, uniforms, distribution.temperature)
-    everything, vocabulary = distribution.log_softmax(logits, unstoppable), logits.shape[1]
-    count, rows = (min(settings.top_k, vocabulary), len(logits)) if settings.top_k else (vocabulary, _SORTED_ROWS)
-    chunks = zip((chunk.topk(count) for chunk in everything.split(rows)), uniforms.split(rows), strict=True)
-    drawn = [_draw_among(best, ids, numbers, settings)[:2] for (best, ids), numbers in chunks]
-    tokens, logprobs = map(torch.cat, zip(*drawn, strict=True))
-    return tokens, logprobs
+    share = table.truncate(logits, distribution.temperature, settings.top_p)
+    tokens, logprobs = table.draw(logits, uniforms, distribution.temperature)
+    return tokens, logprobs + share
 
 
 def _truncates(settings: RolloutConfig | Rule) -> bool:
     return bool(settings.temperature and (settings.top_p < 1 or settings.top_k))
 
 
-def _likeliest(logprobs: Tensor, settings: RolloutConfig | Rule) -> tuple[Tensor, Tensor]:
-    """Enough of the largest log-probabilities to hold every row's kept set, and their ids."""
-    vocabulary = logprobs.shape[1]
-    count = min(settings.top_k or 64, vocabulary)
-    while True:
-        best, ids = logprobs.topk(count)
-        # Most nuclei are small, so widening the search beats sorting the vocabulary.
-        if settings.top_k or count == vocabulary or not bool((best.exp().sum(-1) < settings.top_p).any()):
-            return best, ids
-        count = min(8 * count, vocabulary)
-
-
-def _draw_among(
-    best: Tensor, ids: Tensor, uniforms: Tensor, settings: RolloutConfig | Rule
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens, their log-probabilities, and the probabilities left by the cut. Top-p applies to what top-k leaves."""
+def _top_k(logprobs: Tensor, settings: RolloutConfig | Rule) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens' probabilities and ids. Top-p applies to what top-k leaves, and zeroes the rest."""
+    best, ids = logprobs.topk(min(settings.top_k, logprobs.shape[1]))
     masses = best.exp()
     if settings.top_p < 1:
-        threshold = settings.top_p * masses.sum(-1, keepdim=True) if settings.top_k else settings.top_p
-        masses = masses.masked_fill(masses.cumsum(-1) - masses >= threshold, 0)
-    column = invert(masses, uniforms)[0]
-    return ids.gather(1, column)[:, 0], best.gather(1, column)[:, 0], masses
+        masses = masses.masked_fill(masses.cumsum(-1) - masses >= settings.top_p * masses.sum(-1, keepdim=True), 0)
+    return masses, ids
