@@ -75,13 +75,16 @@ INLINE vector pick(vector a, vector b, integers numbers) {
 #endif
 }
 
-// Lane i gets the total of x[i]. It overwrites x.
+// Lane i gets the total of x[i]. It overwrites x. Sums go first within fours of lanes, where shuffles are cheapest.
 INLINE vector totals(vector x[LANES]) {
-  const integers even = 2 * lane_numbers();
+  const integers lane = lane_numbers();
+  const integers near = (lane & ~3) + (lane & 1) * 2 + (lane & 2) * (LANES / 2), far = (lane & ~3) * 2 + (lane & 3);
 #pragma GCC unroll 4
-  for (int left = LANES / 2; left; left /= 2)
+  for (int left = LANES / 2; left; left /= 2) {
+    const integers ours = left >= LANES / 4 ? near : far, theirs = left >= LANES / 4 ? near + 1 : far + 4;
 #pragma GCC unroll 8
-    for (int i = 0; i < left; i++) x[i] = pick(x[2 * i], x[2 * i + 1], even) + pick(x[2 * i], x[2 * i + 1], even + 1);
+    for (int i = 0; i < left; i++) x[i] = pick(x[2 * i], x[2 * i + 1], ours) + pick(x[2 * i], x[2 * i + 1], theirs);
+  }
   return x[0];
 }
 
