@@ -3,11 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
-import yaml
-
 from covey import Interrupted, RunError, UserError
+from covey.config.text import parse_override
 from covey.kit import suggest
 
 from .experiment import SEEDS, START, Experiment, Settings, read_experiments
@@ -55,23 +56,12 @@ def choose(options: argparse.Namespace, known: dict[str, Experiment]) -> list[Ex
 
 def _changes(words: list[str]) -> Settings:
     changes: Settings = {}
-    for key, _, text in (word.partition("=") for word in words):
+    for word in words:
+        key = word.partition("=")[0]
         if key.startswith(("eval.", "data.eval", "train.seed", "output.")):
             raise UserError(f"{key}: the experiment sets this alike for every arm, so that they can be paired.")
-        try:
-            value = yaml.safe_load(text)
-        except yaml.YAMLError:
-            raise UserError(f"{key}: {text} is not valid YAML.") from None
-        changes[key] = _number(value) if isinstance(value, str) else value
+        changes[key] = reduce(getitem, key.split("."), parse_override(word))
     return changes
-
-
-def _number(text: str) -> str | float:
-    """YAML reads 1e-5 as text, which would name another run than the 1.0e-5 of an experiment's file."""
-    try:
-        return float(text)
-    except ValueError:
-        return text
 
 
 def run(options: argparse.Namespace, known: dict[str, Experiment]) -> None:

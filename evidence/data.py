@@ -1,21 +1,22 @@
 """Writes an experiment's data: `train`, `tune` and `test`, which share no item, and `warm` where SFT has its own."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
 import covey
 from covey.kit import building, word_problems, write_rows
-from covey.recipes.budget.demo import BUDGETS, worked
 from covey.recipes.maxact.bank import Bank, write_bank
 from covey.recipes.maxact.sentences import sentences
 from covey.recipes.memgen import with_target
 from covey.recipes.vision_r1.counting import write_counting
 
 from .experiment import Experiment, Settings, digest
+from .habits import Row, guess_or_count, guess_or_sum, long_or_short
 from .scenes import write_scenes
 
 _FOLDS = {"tune": 0, "test": 1, "train": 2}
@@ -42,7 +43,7 @@ def split_path(folder: Path, split: str) -> Path:
     return folder / split if (folder / split).is_dir() else folder / f"{split}.jsonl"
 
 
-def _problems(split: str, count: int) -> list[dict[str, Any]]:
+def _problems(split: str, count: int) -> list[Row]:
     return word_problems(train=0, held_out=count, fold=_FOLDS[split])[1]
 
 
@@ -52,12 +53,19 @@ def _write_problems(folder: Path, sizes: Mapping[str, int]) -> None:
         write_rows(folder / f"{split}.jsonl", [with_target(row) for row in rows] if split == "train" else rows)
 
 
-def _write_traces(folder: Path, sizes: Mapping[str, int]) -> None:
+def _write_habits(taught: Callable[[Row, int], Row], folder: Path, sizes: Mapping[str, int]) -> None:
     rows = _problems("train", sizes["warm"] + sizes["train"])
-    write_rows(folder / "warm.jsonl", [worked(row, at % len(BUDGETS)) for at, row in enumerate(rows[: sizes["warm"]])])
+    write_rows(folder / "warm.jsonl", [taught(row, at) for at, row in enumerate(rows[: sizes["warm"]])])
     write_rows(folder / "train.jsonl", rows[sizes["warm"] :])
     for split in ("tune", "test"):
         write_rows(folder / f"{split}.jsonl", _problems(split, sizes[split]))
+
+
+def _write_dots(folder: Path, sizes: Mapping[str, int]) -> None:
+    # Under the name `warm`, the demo's writer would give answers that ignore the pictures.
+    write_counting(folder, {"counted" if split == "warm" else split: size for split, size in sizes.items()})
+    rows = map(json.loads, (folder / "counted.jsonl").read_bytes().splitlines())
+    write_rows(folder / "warm.jsonl", [guess_or_count(row, at) for at, row in enumerate(rows)])
 
 
 def _write_directions(folder: Path, sizes: Mapping[str, int], settings: Settings) -> None:
@@ -80,4 +88,10 @@ def _write_directions(folder: Path, sizes: Mapping[str, int], settings: Settings
             write_bank(folder / name, (held_out[int(number)] for number in distinct[first::2]))
 
 
-_WRITERS = {"problems": _write_problems, "traces": _write_traces, "dots": write_counting, "rolling": write_scenes}
+_WRITERS: dict[str, Callable[[Path, Mapping[str, int]], None]] = {
+    "problems": _write_problems,
+    "guesses": partial(_write_habits, guess_or_sum),
+    "traces": partial(_write_habits, long_or_short),
+    "dots": _write_dots,
+    "rolling": write_scenes,
+}

@@ -18,7 +18,7 @@ _ORDER = ("grpo", "vision-r1", "care", "budget", "memgen-weaver", "memgen-trigge
 
 
 class Data(Section):
-    kind: Literal["problems", "traces", "dots", "rolling", "directions"]
+    kind: Literal["problems", "guesses", "traces", "dots", "rolling", "directions"]
     sizes: dict[Literal["warm", "train", "tune", "test"], int]
 
 

@@ -22,12 +22,11 @@ def insertions(group: Group) -> float:
 
 
 def agreement(group: Group) -> float:
-    """Whether the last colour that the reasoning names is the option that the answer picks, right or wrong."""
+    """Whether the last colour that the reasoning names is the answer, right or wrong."""
     text = group.rollouts[0].text
     reasoning, closed, rest = text.partition("</think>")
     named = [word for word in re.findall(r"[a-z]+", reasoning.lower()) if word in COLOURS]
-    letter = (answer_block(rest) or "").strip().lower()
-    return float(bool(closed and named) and group.prompt.row.get(f"choice_{letter}") == named[-1])
+    return float(bool(closed and named) and (answer_block(rest) or "").strip().lower() == named[-1])
 
 
 @dataclass

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from covey import Section
 from covey.kit import Comparison, compare
+from covey.storage import write_text
 
 from .experiment import Experiment, Settings
 
@@ -31,9 +32,7 @@ class Result(Section):
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".part")
-        draft.write_text(self.model_dump_json() + "\n", encoding="utf-8")
-        draft.replace(path)
+        write_text(path, self.model_dump_json() + "\n")
 
     def since(self, other: Self, measure: str) -> Comparison:
         if self.prompts != other.prompts:

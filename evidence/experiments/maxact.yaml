@@ -1,15 +1,16 @@
 recipe: maxact
 about: >-
-  A LoRA adapter on SmolLM2-135M-Instruct writes up to four tokens for an activation of layer 4, taken from generated
+  A LoRA adapter on SmolLM2-135M-Instruct writes exactly four tokens for an activation of layer 4, taken from generated
   sentences. SFT is stopped early, which leaves RL room. The gap is a text's peak cosine with its own direction, less
-  its peak with another text's (`shuffled`), so text that excites every direction gains nothing.
-data: {kind: directions, sizes: {train: 1200, tune: 100, test: 100}}
+  its peak with another text's (`shuffled`), so text that excites every direction gains nothing. The length is fixed
+  because, where it is free, RL learns mostly to write more, which raises both peaks.
+data: {kind: directions, sizes: {train: 1200, tune: 200, test: 200}}
 measures: [{name: gap}]
 common:
   model.name: HuggingFaceTB/SmolLM2-135M-Instruct
   model.lora: {rank: 16, alpha: 8}
   data.chat_template: false
-  rollout.min_new_tokens: 0
+  rollout.min_new_tokens: 4
   rollout.max_new_tokens: 4
   rollout.sync_every: 1
   eval.samples: 1
@@ -38,7 +39,7 @@ rl:
   eval.limit: 2
   rollout.group_size: 4
   train.prompts_per_step: 16
-  train.steps: 20
+  train.steps: 16
   train.lr: 3.0e-4
   train.warmup: 2
   train.schedule: linear

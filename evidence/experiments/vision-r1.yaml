@@ -1,8 +1,8 @@
 recipe: vision-r1
 about: >-
-  SmolVLM-256M-Instruct counts one to four dots, through a frozen tower. Ten SFT steps teach the format, with answers
-  that are unrelated to the pictures. Guessing scores 0.25.
-data: {kind: dots, sizes: {warm: 32, train: 240, tune: 100, test: 200}}
+  SmolVLM-256M-Instruct counts one to four dots, through a frozen tower. Two in three SFT rows guess 2 whatever the
+  picture shows, and the third counts. Guessing scores 0.25.
+data: {kind: dots, sizes: {warm: 60, train: 40, tune: 40, test: 80}}
 measures: [{name: accuracy}]
 common:
   model.name: HuggingFaceTB/SmolVLM-256M-Instruct
@@ -16,17 +16,19 @@ common:
   objective.kl_coef: 0
 sft:
   data.train: $DATA/warm.jsonl
-  train.prompts_per_step: 2
-  train.steps: 10
+  train.prompts_per_step: 3
+  train.steps: 20
   train.lr: 1.0e-4
+  train.schedule: linear
 rl:
   model.name: $START
   data.train: $DATA/train.jsonl
-  rollout.group_size: 4
+  rollout.group_size: 6
   rollout.max_new_tokens: 24
-  train.prompts_per_step: 6
-  train.steps: 40
+  train.prompts_per_step: 4
+  train.steps: 16
   train.lr: 2.0e-5
+  train.schedule: linear
 scoring:
   eval.max_new_tokens: 32
   eval.reward: accuracy

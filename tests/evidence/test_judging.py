@@ -97,17 +97,16 @@ def test_the_control_gives_the_best_reward_to_every_rollout_alike():
 @pytest.mark.parametrize(
     ("text", "agrees"),
     [
-        ("<think>It is red.</think><answer>B</answer>", 1),
-        ("<think>It is red.</think><answer>A</answer>", 0),
-        ("<think>Not red, but Blue.</think><answer>A</answer>", 1),
-        ("<think>It is coloured.</think><answer>B</answer>", 0),
+        ("<think>It is red.</think><answer>Red</answer>", 1),
+        ("<think>It is red.</think><answer>blue</answer>", 0),
+        ("<think>Not red, but Blue.</think><answer>blue</answer>", 1),
+        ("<think>It is coloured.</think><answer>red</answer>", 0),
         ("<think>It is red.</think>", 0),
-        ("It is red. <answer>B</answer>", 0),
+        ("It is red. <answer>red</answer>", 0),
     ],
 )
 def test_an_answer_agrees_with_the_colour_that_its_reasoning_names_last(text, agrees):
-    prompt = Prompt("0", [0], row={"choice_a": "blue", "choice_b": "red"})
-    assert agreement(Group(prompt, [Rollout.given([0], text)])) == agrees
+    assert agreement(Group(Prompt("0", [0]), [Rollout.given([0], text)])) == agrees
 
 
 def test_a_curve_is_the_mean_of_the_last_five_steps_that_have_a_value():

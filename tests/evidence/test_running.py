@@ -100,12 +100,14 @@ def test_rl_begins_from_the_weights_that_sft_left(name, shrunk, tmp_path):
 
 
 def test_equal_runs_share_a_name_and_changed_ones_do_not():
-    weaver, trigger = (read_experiments()[f"memgen-{part}"] for part in ("weaver", "trigger"))
+    weaver = read_experiments()["memgen-weaver"]
+    renamed = weaver.model_copy(update={"name": "other", "about": "", "scoring": {}})
     faster = weaver.changed({"train.lr": 1.0})
     warmer = weaver.model_copy(update={"sft": weaver.sft | {"train.steps": 1}})
 
-    assert weaver.run_name("start") == trigger.run_name("start") == faster.run_name("start")
-    assert len({each.run_name("rl", seed) for each in (weaver, trigger, faster, warmer) for seed in (0, 1)}) == 8
+    assert weaver.run_name("start") == faster.run_name("start") != warmer.run_name("start")
+    assert weaver.run_name("rl", 0) == renamed.run_name("rl", 0)
+    assert len({each.run_name("rl", seed) for each in (weaver, faster, warmer) for seed in (0, 1)}) == 6
 
 
 @pytest.mark.parametrize("name", ["grpo", "budget"])
