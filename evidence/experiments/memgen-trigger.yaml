@@ -1,8 +1,8 @@
 recipe: memgen
 about: >-
-  SFT teaches the weaver responses such as `Subtract. 9 - 4 = 5.`, with a memory after each full stop. The reasoner
-  needs the first to go on to the sum, and the second to stop. RL and evaluation offer a third place, after `=`, where SFT
-  put none. The start inserts at all three, and RL trains the trigger to skip what is not needed.
+  SFT teaches the weaver responses such as `Subtract. 9 - 4 = 5.`, with a memory after each full stop and after `=`. RL
+  trains the trigger to skip those that are not needed. In the trials below, the trigger kept every memory or none. Where
+  SFT had put them at full stops alone, the reasoner needed each, and one at `=` made it begin the sum again.
 measures: [{name: accuracy, goal: hold, margin: 0.05}, {name: insertions, goal: fall}]
 data: {kind: problems, sizes: {train: 1000, tune: 60, test: 120}}
 common:
@@ -11,7 +11,8 @@ common:
   data.system_prompt: Solve.
   memory.prompt_latents: 4
   memory.inference_latents: 4
-  memory.max_insertions: 2
+  memory.delimiters: ".="
+  memory.max_insertions: 3
   memory.projections: identity
   rewards: [math]
 sft:
@@ -25,8 +26,6 @@ rl:
   memory.trigger: {}
   memory.trains: trigger
   memory.sparsity: 0.1
-  memory.delimiters: ".="
-  memory.max_insertions: 3
   objective.name: grpo
   rollout.group_size: 6
   rollout.max_new_tokens: 18
@@ -36,7 +35,5 @@ rl:
   train.lr: 1.0e-4
   train.schedule: linear
 scoring:
-  memory.delimiters: ".="
-  memory.max_insertions: 3
   eval.max_new_tokens: 48
   eval.reward: math

@@ -1,7 +1,8 @@
 recipe: vision-r1
 about: >-
   SmolVLM-256M-Instruct counts one to four dots, through a frozen tower. Two in three SFT rows guess 2 whatever the
-  picture shows, and the third counts. Guessing scores 0.25.
+  picture shows, and the third counts. Guessing scores 0.25. From the demo's SFT, whose answers all ignore the picture,
+  20 steps of this size did not raise the training reward, and that trial was stopped unscored.
 data: {kind: dots, sizes: {warm: 60, train: 40, tune: 40, test: 80}}
 measures: [{name: accuracy}]
 common:
