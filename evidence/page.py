@@ -9,7 +9,7 @@ from string import Template
 
 from covey.kit import Comparison
 
-from .experiment import RL, SEEDS, START, Experiment, Measure
+from .experiment import CONTROL, RL, SEEDS, START, Experiment, Measure
 from .results import Result, read_results
 from .verdict import Arms, current_arms, verdict
 
@@ -39,14 +39,26 @@ def render(experiments: Iterable[Experiment], results: Path) -> str:
         tested, tuned = (read_results(results, experiment, split) for split in ("test", "tune"))
         arms = current_arms(experiment, tested)
         goals = "; ".join(map(_goal, experiment.measures))
-        overview.append([f"[{experiment.name}](#{experiment.name})", goals, verdict(experiment, arms)])
+        changes = [_changes(experiment, arms, arm) for arm in (RL, CONTROL)]
+        overview.append([f"[{experiment.name}](#{experiment.name})", goals, *changes, verdict(experiment, arms)])
         sections += [f"## {experiment.name}", _wrap(experiment.about), *_report(experiment, arms)]
         sections += _trials("Tried on the tuning split:", experiment, tuned, tuned)
         current = {experiment.result_name(*key) for key in arms}
         others = {name: result for name, result in tested.items() if name not in current}
         sections += _trials("Also scored on the test split, and left out of the verdict:", experiment, others, tested)
     frame = Template(Path(__file__).with_name("page.md").read_text(encoding="utf-8"))
-    return frame.substitute(overview=_table(["Experiment", "Goal", "Result"], overview), sections="\n\n".join(sections))
+    heads = ["Experiment", "Goal", "RL's change, by seed", "The control's", "Result"]
+    return frame.substitute(overview=_table(heads, overview), sections="\n\n".join(sections))
+
+
+def _changes(experiment: Experiment, arms: Arms, arm: str) -> str:
+    start, results = arms.get((START, None)), [arms[arm, seed] for seed in SEEDS if (arm, seed) in arms]
+    if not start or not results:
+        return ""
+    return "; ".join(
+        ", ".join(f"{result.since(start, measure.name).difference:+.2f}" for result in results)
+        for measure in experiment.measures
+    )
 
 
 def _report(experiment: Experiment, arms: Arms) -> Iterator[str]:
@@ -83,7 +95,8 @@ def _trials(title: str, experiment: Experiment, shown: Mapping[str, Result], eve
             continue
         present = experiment.settings(result.arm, result.seed)
         keys = [key for key in present | result.settings if result.settings.get(key) != present.get(key)]
-        differences = [f"`{key}={json.dumps(result.settings.get(key))}`" for key in keys]
+        own = result.settings
+        differences = [f"`{key}={json.dumps(own[key])}`" if key in own else f"`{key}` unset" for key in keys]
         differences += ["another starting point or scoring"] * (result.start != experiment.result_name(START))
         changes = [
             f"{name} {fmean(start.measures[name]):.3f} to {fmean(values):.3f}, {_change(result.since(start, name))}"

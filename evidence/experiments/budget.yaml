@@ -3,7 +3,8 @@ about: >-
   A LoRA adapter on SmolLM2-135M-Instruct. SFT teaches the control tokens on word problems with budgets of 56 and 64.
   Six in seven of its traces go on after the sum, with a check that adds nothing. RL and evaluation then use a budget of
   40, which SFT never showed and which those traces overrun. A response counts only if it is right and ends by itself in
-  time.
+  time. Two other SFT sets were tried. With one, the short traces were less often right, and RL kept the long ones, since
+  the reward docks little for a small overrun. With the other, the start already kept to the budget.
 data: {kind: traces, sizes: {warm: 168, train: 400, tune: 40, test: 100}}
 measures: [{name: accuracy within the budget}]
 common:

@@ -3,7 +3,7 @@ about: >-
   A LoRA adapter on SmolLM2-135M-Instruct writes exactly four tokens for an activation of layer 4, taken from generated
   sentences. SFT is stopped early, which leaves RL room. The gap is a text's peak cosine with its own direction, less
   its peak with another text's (`shuffled`), so text that excites every direction gains nothing. The length is fixed
-  because, where it is free, RL learns mostly to write more, which raises both peaks.
+  because, where it was free, RL learned mostly to write more, which raises both peaks. That run is in the last table.
 data: {kind: directions, sizes: {train: 1200, tune: 200, test: 200}}
 measures: [{name: gap}]
 common:

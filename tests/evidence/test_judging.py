@@ -72,10 +72,18 @@ def test_trials_and_superseded_runs_are_listed_and_give_no_verdict(tmp_path):
 
     page = render([grpo], tmp_path)
 
-    assert "| higher accuracy | Not run |" in page
+    assert "| higher accuracy |  |  | Not run |" in page
     tried, superseded = page.split("Tried on the tuning split")[1].split("Also scored on the test split")
     assert "| rl | 1 | none | accuracy 0.500 to 0.700, +0.200 (" in tried
     assert "| rl | 1 | `train.lr=0.5` | accuracy 0.500 to 0.700, +0.200 (" in superseded
+
+
+def test_the_overview_gives_each_seeds_change(tmp_path):
+    grpo = EXPERIMENTS["grpo"]
+    for key, own in arms(grpo, [(70,), (65,)], [(50,), (49,)]).items():
+        own.write(result_path(tmp_path, grpo, "test", *key))
+
+    assert "| higher accuracy | +0.20, +0.15 | +0.00, -0.01 | RL helps |" in render([grpo], tmp_path)
 
 
 def test_the_results_page_is_current():
