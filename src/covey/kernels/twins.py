@@ -52,12 +52,14 @@ def project(hidden: Tensor, weight: Tensor, logits: Tensor) -> Tensor:
     return torch.mm(hidden, weight.T, out=logits)
 
 
-def project_backward(by_logit: Tensor, hidden: Tensor, weight: Tensor, by_weight: Tensor | None) -> Tensor:
+def project_backward(
+    by_logit: Tensor, hidden: Tensor, weight: Tensor, by_weight: Tensor | None, *, add: Callable[..., Tensor]
+) -> Tensor:
     """The gradient of `hidden`. That of `weight` is added to `by_weight`, which may be of a wider type."""
     if by_weight is not None and by_weight.dtype == by_logit.dtype:
         by_weight.addmm_(by_logit.T, hidden)
     elif by_weight is not None:
-        by_weight += by_logit.T @ hidden
+        add(by_logit.T @ hidden, by_weight)
     return by_logit @ weight
 
 

@@ -122,7 +122,7 @@ def project_backward(by_logit: Tensor, hidden: Tensor, weight: Tensor, by_weight
         return None
     *blocks, rest = _blocks(library, len(weight))
     by_rest = None if by_weight is None else by_weight[rest]
-    by_hidden = twins.project_backward(by_logit[:, rest], hidden, weight[rest], by_rest).float()
+    by_hidden = twins.project_backward(by_logit[:, rest], hidden, weight[rest], by_rest, add=twins.accumulate).float()
     panels = _pack_across(library, hidden)
     for block in blocks:
         grad = by_logit[:, block].contiguous()
