@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import covey
+from covey.runs.settings import load_config
 from evidence import __main__ as command
 from evidence.control import ShuffledAdvantage
 from evidence.data import prepare_data, split_path
@@ -108,6 +109,24 @@ def test_equal_runs_share_a_name_and_changed_ones_do_not():
     assert weaver.run_name("start") == faster.run_name("start") != warmer.run_name("start")
     assert weaver.run_name("rl", 0) == renamed.run_name("rl", 0)
     assert len({each.run_name("rl", seed) for each in (weaver, faster, warmer) for seed in (0, 1)}) == 6
+
+
+def test_the_demo_is_the_rl_arm_of_the_grpo_experiment(tmp_path):
+    experiment = read_experiments()["grpo"]
+    recipe, demo = load_config("grpo/demo")
+    arm = load_config("grpo", [experiment.settings("rl", 0)])[1]
+    scored = load_config("grpo", [experiment.scoring])[1]
+    apart = {"recipe": True, "output": True, "eval": True, "data": {"train", "eval"}}
+    assert demo.model_dump(exclude=apart) == arm.model_dump(exclude=apart)
+    assert demo.eval.max_new_tokens == scored.eval.max_new_tokens
+
+    def problems(file):
+        return [(row["prompt"], row["answer"]) for row in tiny.read_jsonl(file)]
+
+    recipe.write_demo_data(demo, tmp_path)
+    folder = prepare_data(experiment, tmp_path / "evidence")
+    assert problems(tmp_path / "train.jsonl") == problems(folder / "train.jsonl")
+    assert problems(tmp_path / "eval.jsonl") == problems(folder / "test.jsonl")
 
 
 @pytest.mark.parametrize("name", ["grpo", "budget"])

@@ -10,10 +10,9 @@ class Grpo(Recipe[Config]):
     presets = Path(__file__).parent
 
     def write_demo_data(self, config: Config, folder: Path) -> None:
-        # The preset was tuned on fold 0, so its score is reported on another.
-        train, held_out = word_problems(train=2000, held_out=200, fold=1)
-        write_rows(folder / "train.jsonl", train)
-        write_rows(folder / "eval.jsonl", held_out)
+        # Each split has its own third of the arithmetic. The preset was tuned on the remaining one, fold 0.
+        for name, count, fold in (("train", 1000, 2), ("eval", 200, 1)):
+            write_rows(folder / f"{name}.jsonl", word_problems(train=0, held_out=count, fold=fold)[1])
 
 
 RECIPE = Grpo
