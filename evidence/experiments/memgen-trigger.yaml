@@ -2,7 +2,8 @@ recipe: memgen
 about: >-
   SFT teaches the weaver responses such as `Subtract. 9 - 4 = 5.`, with a memory after each full stop and after `=`. RL
   trains the trigger to skip those that are not needed. The reasoner needs those at the full stops, and can do without the
-  third. Without an entropy bonus, the trigger kept every memory or none, and stopped exploring before it told the places
+  one at `=`. In a trial whose SFT had put none at `=`, one there made it begin the sum again.
+  Without an entropy bonus, the trigger kept every memory or none, and stopped exploring before it told the places
   apart. With the bonus, insertions fall on both seeds and accuracy moves by less than 3 points. On seed 1, though, the
   interval does not exclude a loss of 5 points. The control skips memories too, and loses 12 and 37 points by it.
 measures: [{name: accuracy, goal: hold, margin: 0.05}, {name: insertions, goal: fall}]
